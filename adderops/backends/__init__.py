@@ -1,0 +1,72 @@
+"""The backends, and the choice among them. `interface` says what each must provide."""
+
+import contextlib
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from adderops.backends.interface import Backend
+
+NAMES = ("reference", "cpu", "triton", "cuda")
+
+# Asked in this order, before the reference backend, when the user names none.
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+
+
+class _Choice(threading.local):
+    name: str | None = None
+
+
+_choice = _Choice()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's calls, and their backward passes, on one backend. A call it cannot run raises."""
+    _check_name(name)
+    previous, _choice.name = _choice.name, name
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+def chosen() -> str | None:
+    """The name given to the innermost `use_backend`."""
+    return _choice.name
+
+
+def load(name: str) -> Backend:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def select(name: str | None, device: torch.device, dtype: torch.dtype) -> str:
+    """The backend that runs a call: `name`, the user's current choice, or the first that can."""
+    return _resolve(name or _choice.name or os.environ.get("ADDEROPS_BACKEND"), device, dtype)
+
+
+@functools.cache
+def kernels(name: str, operator: str) -> Any:
+    """One backend's module for one operator."""
+    return importlib.import_module(f"{__name__}.{name}.{operator}")
+
+
+@functools.cache
+def _resolve(name: str | None, device: torch.device, dtype: torch.dtype) -> str:
+    if not name:
+        preferred = _PREFERRED.get(device.type, ())
+        return next((each for each in preferred if not load(each).refusal(device, dtype)), "reference")
+    _check_name(name)
+    if reason := load(name).refusal(device, dtype):
+        raise RuntimeError(f"the {name!r} backend cannot run {dtype} tensors on {device}: {reason}")
+    return name
+
+
+def _check_name(name: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"unknown backend {name!r}: use_backend and ADDEROPS_BACKEND take one of {NAMES}")

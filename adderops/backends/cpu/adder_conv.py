@@ -1,0 +1,37 @@
+"""Adder convolution through csrc/cpu, which computes in the weight's dtype."""
+
+import torch
+from torch import Tensor
+
+from adderops.backends import cpu
+from adderops.backends.interface import ConvGeometry
+from adderops.backends.native import conv_params
+
+
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, out: Tensor) -> None:
+    input = _widened(input, weight)
+    params = conv_params(input, weight, out, geometry, False)
+    cpu.call("adderops_adder_conv_forward", params, (input, weight, bias, out))
+
+
+def input_grad(
+    grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, sign: bool, out: Tensor
+) -> None:
+    input = _widened(input, weight)
+    result = out if out.dtype == input.dtype else torch.empty_like(input)
+    params = conv_params(input, weight, grad, geometry, sign)
+    cpu.call("adderops_adder_conv_input_grad", params, (input, weight, grad, result))
+    if result is not out:
+        out.copy_(result)
+
+
+def weight_grad(
+    grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, sign: bool, out: Tensor
+) -> None:
+    input = _widened(input, weight)
+    params = conv_params(input, weight, grad, geometry, sign)
+    cpu.call("adderops_adder_conv_weight_grad", params, (input, weight, grad, out))
+
+
+def _widened(input: Tensor, weight: Tensor) -> Tensor:
+    return input if input.dtype == weight.dtype else input.to(weight.dtype)

@@ -1,0 +1,72 @@
+"""Calls into the native libraries. The structs mirror csrc/adderops.h."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from adderops.backends.interface import ConvGeometry
+
+DIRECTORY = Path(__file__).parents[1] / "lib"
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+class Runtime(ctypes.Structure):
+    _fields_ = (("parallel_for", c_void_p), ("threads", c_int64), ("device", c_int64), ("stream", c_void_p))
+
+
+class Layout(ctypes.Structure):
+    _fields_ = (("sizes", c_int64 * 4), ("strides", c_int64 * 4))
+
+
+class Conv(ctypes.Structure):
+    _fields_ = (
+        ("input", Layout),
+        ("weight", Layout),
+        ("output", Layout),
+        ("stride", c_int64 * 2),
+        ("padding", c_int64 * 2),
+        ("dilation", c_int64 * 2),
+        ("groups", c_int64),
+        ("dtype", c_int64),
+        ("sign", c_int64),
+    )
+
+
+def conv_params(input: Tensor, weight: Tensor, output: Tensor, geometry: ConvGeometry, sign: bool) -> Conv:
+    layouts = (input.shape, input.stride()), (weight.shape, weight.stride()), (output.shape, output.stride())
+    return _conv_params(layouts, geometry, input.dtype, sign)
+
+
+@functools.lru_cache(maxsize=4096)
+def _conv_params(
+    layouts: tuple[tuple[torch.Size, tuple[int, ...]], ...],
+    geometry: ConvGeometry,
+    dtype: torch.dtype,
+    sign: bool,
+) -> Conv:
+    stride, padding, dilation, groups = geometry
+    return Conv(*layouts, stride, padding[:2], dilation, groups, DTYPES.index(dtype), sign)
+
+
+class Library:
+    """One shared library. Opening it raises OSError if it is missing or cannot be loaded."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise OSError(f"{path.name} was not built")
+        self._handle = ctypes.CDLL(str(path))
+
+    def call(
+        self, entry: str, params: ctypes.Structure, tensors: Sequence[Tensor | None], runtime: Runtime
+    ) -> None:
+        """Run one entry point. `tensors` follows the order of its struct of addresses."""
+        function = getattr(self._handle, entry)
+        function.restype = ctypes.c_char_p
+        addresses = (c_void_p * len(tensors))(*[None if t is None else t.data_ptr() for t in tensors])
+        if error := function(ctypes.byref(params), addresses, ctypes.byref(runtime)):
+            raise RuntimeError(f"{entry}: {error.decode()}")

@@ -1,0 +1,47 @@
+"""The arguments that layers and functions share, from the forms users write to the one operators take."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Size = int | Sequence[int]
+
+
+def per_axis(name: str, value: Any, axes: int = 2) -> tuple[int, ...]:
+    """One integer for each spatial axis, from a single one or a sequence."""
+    if type(value) is int:
+        return (value,) * axes
+    try:
+        values = (
+            tuple(map(operator.index, value)) if isinstance(value, Iterable) else (operator.index(value),)
+        )
+    except TypeError:
+        raise TypeError(f"{name} must be an integer or a sequence of integers, got {value!r}") from None
+    if len(values) not in (1, axes):
+        raise ValueError(f"{name} must be one integer or {axes}, got {value!r}")
+    return values if len(values) == axes else values * axes
+
+
+def padding_per_side(
+    padding: str | Size, kernel_size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> tuple[int, ...]:
+    """The padding before each axis, then the padding after each."""
+    if not isinstance(padding, str):
+        return per_axis("padding", padding, len(stride)) * 2
+    if padding == "valid":
+        return (0, 0) * len(stride)
+    if padding != "same":
+        raise ValueError(f"padding must be integers, 'same' or 'valid', got {padding!r}")
+    if any(step != 1 for step in stride):
+        raise ValueError(f"padding='same' needs a stride of 1, got {tuple(stride)}")
+    totals = [(size - 1) * step for size, step in zip(kernel_size, dilation, strict=True)]
+    return (*[total // 2 for total in totals], *[total - total // 2 for total in totals])
+
+
+def sign_gradients(input_grad: str, weight_grad: str) -> tuple[bool, bool]:
+    """Whether the input's and the weight's gradient take the sign form."""
+    if input_grad not in ("hardtanh", "sign"):
+        raise ValueError(f"input_grad must be 'hardtanh' or 'sign', got {input_grad!r}")
+    if weight_grad not in ("full", "sign"):
+        raise ValueError(f"weight_grad must be 'full' or 'sign', got {weight_grad!r}")
+    return input_grad == "sign", weight_grad == "sign"

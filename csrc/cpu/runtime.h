@@ -1,0 +1,107 @@
+// Threads, scratch memory and errors, for every CPU kernel.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <new>
+
+#include "adderops.h"
+
+namespace adderops {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// Part `index` of [0, size), cut as evenly as multiples of `unit` allow.
+inline Range part(int64_t size, int64_t parts, int64_t index, int64_t unit = 1) {
+  const int64_t units = ceil_div(size, unit), each = units / parts, extra = units % parts;
+  const int64_t begin = index * each + std::min(index, extra);
+  return {std::min(size, begin * unit), std::min(size, (begin + each + (index < extra)) * unit)};
+}
+
+// Uninitialised memory aligned to a cache line. Kept thread_local, it spares each call the page faults of a
+// fresh allocation; kernels size their requests to the caches, so it stays small.
+class Scratch {
+public:
+  // Invalidates what an earlier call returned.
+  template <class T> T *get(int64_t count) {
+    const size_t bytes = count * sizeof(T);
+#ifdef __SANITIZE_ADDRESS__
+    capacity_ = 0; // an exact fit, so that overruns show
+#endif
+    if (bytes > capacity_ || !data_) {
+      data_.reset();
+      data_.reset(new (kAlignment) std::byte[bytes]);
+      capacity_ = bytes;
+    }
+    return reinterpret_cast<T *>(data_.get());
+  }
+
+private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(std::byte *data) const { operator delete[](data, kAlignment); }
+  };
+  std::unique_ptr<std::byte[], Free> data_;
+  size_t capacity_ = 0;
+};
+
+// Runs body(task) for every task in [0, tasks) on up to `threads` threads. Each takes the next task when it
+// is free, which evens out cores of different speeds, so a result must not depend on who computes it.
+template <class Body>
+void parallel_tasks(const adderops_runtime &runtime, int64_t threads, int64_t tasks, const Body &body) {
+  threads = std::min({threads, runtime.threads, tasks});
+  if (threads <= 1) {
+    for (int64_t task = 0; task < tasks; ++task)
+      body(task);
+    return;
+  }
+  struct Shared {
+    const Body &body;
+    const int64_t tasks;
+    std::atomic<int64_t> next{0};
+    std::atomic_flag failed{};
+    std::exception_ptr error{};
+  } shared{body, tasks};
+  const auto worker = [](int64_t, int64_t, void *context) {
+    Shared &shared = *static_cast<Shared *>(context);
+    try {
+      for (int64_t task; (task = shared.next.fetch_add(1, std::memory_order_relaxed)) < shared.tasks;)
+        shared.body(task);
+    } catch (...) {
+      if (!shared.failed.test_and_set())
+        shared.error = std::current_exception();
+    }
+  };
+  runtime.parallel_for(0, threads, 1, worker, &shared);
+  if (shared.error)
+    std::rethrow_exception(shared.error);
+  if (shared.next < tasks)
+    throw std::bad_alloc(); // no worker started
+}
+
+// The body of an entry point: calls run(T{}) with the scalar type of `dtype`, and lets no exception out.
+template <class Run> const char *dispatch(int64_t dtype, const Run &run) noexcept {
+  try {
+    if (dtype == ADDEROPS_FLOAT32)
+      run(float{});
+    else if (dtype == ADDEROPS_FLOAT64)
+      run(double{});
+    else
+      return "the CPU kernels take float32 and float64";
+    return nullptr;
+  } catch (const std::exception &) {
+    return "out of memory"; // allocation is all that throws
+  }
+}
+
+} // namespace adderops

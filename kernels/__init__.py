@@ -1,0 +1,1 @@
+"""Triton kernels, installed as adderops.kernels. They import nothing else of adderops."""
