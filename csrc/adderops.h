@@ -39,8 +39,9 @@ typedef struct {
   int64_t padding[2]; /* top and left; the output's size implies the rest */
   int64_t dilation[2];
   int64_t groups;
-  int64_t dtype; /* of the input and its gradient; beside a 16-bit input, all else is float32 */
-  int64_t sign;  /* gradients: nonzero for the sign form */
+  int64_t dtype;  /* of the input and its gradient; beside a 16-bit input, all else is float32 */
+  int64_t sign;   /* gradients: nonzero for the sign form */
+  int64_t direct; /* forward: nonzero to sum abs(x - w) as written, so that equal operands give exactly 0 */
 } adderops_conv;
 
 typedef struct {

@@ -33,8 +33,15 @@ class AdderConvKernels(Protocol):
     """
 
     def forward(
-        self, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, out: Tensor
-    ) -> None: ...
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        geometry: ConvGeometry,
+        direct: bool,
+        out: Tensor,
+    ) -> None:
+        """`direct` forbids algebra that only approximates 0 where a window equals its filter."""
 
     def input_grad(
         self, grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, sign: bool, out: Tensor

@@ -34,12 +34,21 @@ class Conv(ctypes.Structure):
         ("groups", c_int64),
         ("dtype", c_int64),
         ("sign", c_int64),
+        ("direct", c_int64),
     )
 
 
-def conv_params(input: Tensor, weight: Tensor, output: Tensor, geometry: ConvGeometry, sign: bool) -> Conv:
+def conv_params(
+    input: Tensor,
+    weight: Tensor,
+    output: Tensor,
+    geometry: ConvGeometry,
+    *,
+    sign: bool = False,
+    direct: bool = False,
+) -> Conv:
     layouts = (input.shape, input.stride()), (weight.shape, weight.stride()), (output.shape, output.stride())
-    return _conv_params(layouts, geometry, input.dtype, sign)
+    return _conv_params(layouts, geometry, input.dtype, sign, direct)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -48,9 +57,10 @@ def _conv_params(
     geometry: ConvGeometry,
     dtype: torch.dtype,
     sign: bool,
+    direct: bool,
 ) -> Conv:
     stride, padding, dilation, groups = geometry
-    return Conv(*layouts, stride, padding[:2], dilation, groups, DTYPES.index(dtype), sign)
+    return Conv(*layouts, stride, padding[:2], dilation, groups, DTYPES.index(dtype), sign, direct)
 
 
 class Library:

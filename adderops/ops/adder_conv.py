@@ -145,7 +145,9 @@ def _forward(
         bias = bias.contiguous()
     output = weight.new_empty_strided(shape, strides)
     if not tracing and shape[0]:
-        _kernels(backend, input).forward(layout.dense(input), layout.dense(weight), bias, geometry, output)
+        _kernels(backend, input).forward(
+            layout.dense(input), layout.dense(weight), bias, geometry, False, output
+        )
     return output
 
 

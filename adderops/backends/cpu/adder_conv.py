@@ -8,9 +8,11 @@ from adderops.backends.interface import ConvGeometry
 from adderops.backends.native import conv_params
 
 
-def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, out: Tensor) -> None:
+def forward(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, direct: bool, out: Tensor
+) -> None:
     input = _widened(input, weight)
-    params = conv_params(input, weight, out, geometry, False)
+    params = conv_params(input, weight, out, geometry, direct=direct)
     cpu.call("adderops_adder_conv_forward", params, (input, weight, bias, out))
 
 
@@ -19,7 +21,7 @@ def input_grad(
 ) -> None:
     input = _widened(input, weight)
     result = out if out.dtype == input.dtype else torch.empty_like(input)
-    params = conv_params(input, weight, grad, geometry, sign)
+    params = conv_params(input, weight, grad, geometry, sign=sign)
     cpu.call("adderops_adder_conv_input_grad", params, (input, weight, grad, result))
     if result is not out:
         out.copy_(result)
@@ -29,7 +31,7 @@ def weight_grad(
     grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, sign: bool, out: Tensor
 ) -> None:
     input = _widened(input, weight)
-    params = conv_params(input, weight, grad, geometry, sign)
+    params = conv_params(input, weight, grad, geometry, sign=sign)
     cpu.call("adderops_adder_conv_weight_grad", params, (input, weight, grad, out))
 
 
