@@ -29,6 +29,8 @@ inline constexpr int kVectorBytes = 16, kRegisters = 32;
 inline constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
+template <int N> using Int = std::integral_constant<int, N>;
+
 template <class T> inline constexpr int kLanes = kVectorBytes / sizeof(T);
 
 template <class T, int N> struct VectorOf {
@@ -134,6 +136,26 @@ template <class V> ADDEROPS_INLINE V min(V a, V b) {
     return _mm256_min_pd(a, b);
 #endif
   return a < b ? a : b;
+}
+
+template <class V> ADDEROPS_INLINE V max(V a, V b) {
+#if defined(__aarch64__)
+  if constexpr (std::is_same_v<V, Vec<float>>)
+    return vmaxq_f32(a, b);
+  else if constexpr (std::is_same_v<V, Vec<double>>)
+    return vmaxq_f64(a, b);
+#elif defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float>>)
+    return _mm512_maskz_max_ps(-1, a, b);
+  else if constexpr (std::is_same_v<V, Vec<double>>)
+    return _mm512_maskz_max_pd(-1, a, b);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vec<float>>)
+    return _mm256_max_ps(a, b);
+  else if constexpr (std::is_same_v<V, Vec<double>>)
+    return _mm256_max_pd(a, b);
+#endif
+  return a > b ? a : b;
 }
 
 template <class V> ADDEROPS_INLINE V abs(V value) { return V(Bits<V>(value) & ~Bits<V>(-V{})); }

@@ -1,0 +1,45 @@
+// The C entry points of adder convolution, and the choice of what a vector's lanes stand for.
+#include "conv.h"
+
+namespace adderops {
+namespace {
+
+template <class Pass>
+const char *run(const adderops_conv &params, const adderops_conv_tensors &tensors,
+                const adderops_runtime &runtime, Pass pass) {
+  return dispatch(params.dtype, [&]<class T>(T) {
+    const Conv conv(params);
+    const Call<T> call{conv,
+                       runtime,
+                       static_cast<const T *>(tensors.input),
+                       static_cast<const T *>(tensors.weight),
+                       static_cast<const T *>(tensors.operand),
+                       static_cast<T *>(tensors.result),
+                       params.sign != 0,
+                       params.direct != 0};
+    if (ChannelLanes<T>::suits(conv))
+      pass(ChannelLanes<T>{}, call);
+    else if (WindowLanes<T>::suits(conv))
+      pass(WindowLanes<T>{}, call);
+    else
+      pass(PixelLanes<T>{}, call);
+  });
+}
+
+} // namespace
+} // namespace adderops
+
+const char *adderops_adder_conv_forward(const adderops_conv *params, const adderops_conv_tensors *tensors,
+                                        const adderops_runtime *runtime) {
+  return adderops::run(*params, *tensors, *runtime, [](auto lanes, auto &call) { lanes.forward(call); });
+}
+
+const char *adderops_adder_conv_input_grad(const adderops_conv *params, const adderops_conv_tensors *tensors,
+                                           const adderops_runtime *runtime) {
+  return adderops::run(*params, *tensors, *runtime, [](auto lanes, auto &call) { lanes.input_grad(call); });
+}
+
+const char *adderops_adder_conv_weight_grad(const adderops_conv *params, const adderops_conv_tensors *tensors,
+                                            const adderops_runtime *runtime) {
+  return adderops::run(*params, *tensors, *runtime, [](auto lanes, auto &call) { lanes.weight_grad(call); });
+}

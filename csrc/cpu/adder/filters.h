@@ -1,0 +1,18 @@
+// One pass over the weight: each filter's sum, and whether the expanded forms are accurate for it.
+#pragma once
+
+#include <vector>
+
+#include "conv.h"
+
+namespace adderops {
+
+// The expanded forms, x + w - 2 min(x, w) and sum(g x) - w sum(g), round in proportion to |x| + |w| and not
+// to |x - w|. But no window is close to two filters that are far apart: |w - v| <= |x - w| + |x - v|. So if
+// neighbouring filters differ by about their own size, they lose under two bits on any input. A shared offset
+// or a non-finite weight fails that test.
+//
+// Returns the filters' sums if the expanded forms are accurate and pay, and nothing otherwise.
+template <class T> std::vector<T> filter_sums_if_expandable(const Call<T> &call);
+
+} // namespace adderops

@@ -1,0 +1,110 @@
+// The inner operations: what one term costs on each instruction set.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace adderops {
+
+// Whether min and clamp compete with additions for execution ports while the multiply-add ports idle, as on
+// Zen 5. Timed once. `OnFma` variants then add by multiplying with 1, which gives the same bits.
+bool adders_are_contended();
+
+// Calls body(std::true_type or std::false_type) for the `OnFma` that suits this processor.
+template <class T, class Body> void with_ports(const Body &body) {
+#ifdef __FMA__
+  if constexpr (std::is_same_v<T, float>)
+    if (adders_are_contended())
+      return body(std::true_type{});
+#endif
+  body(std::false_type{});
+}
+
+template <class T, bool OnFma> struct Adder {
+  static constexpr int kConstants = OnFma; // registers that the operation keeps for itself
+  const Vec<T> one = opaque(splat(T(1)));
+
+  ADDEROPS_INLINE Vec<T> add(Vec<T> sum, Vec<T> term) const { return OnFma ? term * one + sum : term + sum; }
+};
+
+// Forward terms: operator() adds one term to a running sum.
+
+template <class T, bool OnFma> struct AbsDifference : Adder<T, OnFma> {
+  static constexpr int kConstants = OnFma + 1;
+  static constexpr bool kExpanded = false;
+
+  ADDEROPS_INLINE Vec<T> operator()(Vec<T> sum, Vec<T> x, Vec<T> w) const {
+    return this->add(sum, abs(x - w));
+  }
+};
+
+// abs(x - w) = x + w - 2 min(x, w). The sums of x and w come separately, and carry the NaN that min drops.
+template <class T, bool OnFma> struct Minimum : Adder<T, OnFma> {
+  static constexpr bool kExpanded = true;
+
+  ADDEROPS_INLINE Vec<T> operator()(Vec<T> sum, Vec<T> x, Vec<T> w) const {
+    return this->add(sum, min(x, w));
+  }
+};
+
+// Gradient slopes: operator() maps a difference to the factor of the upstream gradient.
+
+template <class T> struct Identity {
+  ADDEROPS_INLINE Vec<T> operator()(Vec<T> d) const { return d; }
+};
+
+template <class T> struct HardTanh {
+  const Vec<T> one = opaque(splat(T(1)));
+
+  ADDEROPS_INLINE Vec<T> operator()(Vec<T> d) const {
+#if defined(__AVX512DQ__)
+    constexpr int kSmallerMagnitudeWithFirstSign = 2;
+    if constexpr (sizeof(T) == 4)
+      return _mm512_range_ps(d, one, kSmallerMagnitudeWithFirstSign);
+    else
+      return _mm512_range_pd(d, one, kSmallerMagnitudeWithFirstSign);
+#elif defined(__AVX2__)
+    // Integer min runs on more ports. As signed bits only values above 1 exceed 1, and as unsigned bits only
+    // values below -1 exceed -1.
+    if constexpr (sizeof(T) == 4)
+      return __m256(_mm256_min_epu32(_mm256_min_epi32(__m256i(d), __m256i(one)), __m256i(-one)));
+#endif
+    return max(min(d, one), -one);
+  }
+};
+
+template <class T> struct Sign {
+  const Vec<T> one = opaque(splat(T(1)));
+
+  ADDEROPS_INLINE Vec<T> operator()(Vec<T> d) const {
+#if defined(__AVX512F__)
+    // One digit for each class of value, from the right: both NaNs and zero give 0 (8), and then one,
+    // -inf, +inf, negative and positive give -1 (9) or +1 (A).
+    constexpr int kResponses = int(0xA9A9A888);
+    if constexpr (sizeof(T) == 4)
+      return _mm512_fixupimm_ps(d, d, _mm512_set1_epi32(kResponses), 0);
+    else
+      return _mm512_fixupimm_pd(d, d, _mm512_set1_epi64(kResponses), 0);
+#else
+    using B = Bits<Vec<T>>;
+    return Vec<T>(((B(d) & B(-Vec<T>{})) | B(one)) & (d != 0));
+#endif
+  }
+};
+
+// Calls body with the slope of the sign form, or else with `Surrogate`.
+template <template <class> class Surrogate, class T, class Body>
+void with_slope(bool sign, const Body &body) {
+  sign ? body(Sign<T>{}) : body(Surrogate<T>{});
+}
+
+// Covers [0, count) with blocks of the given descending sizes, the last of which is 1, by calling
+// body(std::integral_constant of the size, first index). Register tiles need their sizes at compile time.
+template <int Size, int... Smaller, class Body>
+ADDEROPS_INLINE void in_blocks(int64_t count, const Body &body, int64_t first = 0) {
+  for (; count - first >= Size; first += Size)
+    body(Int<Size>{}, first);
+  if constexpr (sizeof...(Smaller) > 0)
+    in_blocks<Smaller...>(count, body, first);
+}
+
+} // namespace adderops
