@@ -1,13 +1,19 @@
 """Fast AdderNet layers for PyTorch."""
 
 from adderops import functional, models
+from adderops.acceleration import accelerate
 from adderops.adaptive import adaptive_rate, rescale_gradients
 from adderops.backends import use_backend
 from adderops.checkpoint import load_checkpoint
 from adderops.layers.adder import AdderConv2d
+from adderops.layers.ghost import GhostBottleneck, GhostModule, GhostModuleV2
 
 __all__ = [
     "AdderConv2d",
+    "GhostBottleneck",
+    "GhostModule",
+    "GhostModuleV2",
+    "accelerate",
     "adaptive_rate",
     "functional",
     "load_checkpoint",

@@ -58,6 +58,54 @@ ADDEROPS_API adderops_conv_fn adderops_adder_conv_forward;
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_input_grad;
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_weight_grad;
 
+/* The Ghost operator, which adderops/backends/ghost_interface.py defines. */
+
+enum adderops_activation {
+  ADDEROPS_IDENTITY,
+  ADDEROPS_RELU,
+  ADDEROPS_RELU6,
+  ADDEROPS_SILU,
+  ADDEROPS_HARDSWISH
+};
+
+typedef struct {
+  int64_t input[4], output[4]; /* NCHW sizes */
+  int64_t multiplier;          /* cheap channels for each input channel; 0 without a weight */
+  int64_t kernel[2];
+  int64_t stride;
+  int64_t keep; /* nonzero if the output starts with the primary half */
+  int64_t activation;
+  int64_t channels_last;       /* of every map */
+  int64_t dtype;               /* of every map; beside 16-bit maps, all else is float32 */
+  int64_t batch_statistics[2]; /* of the first and the second norm */
+  double eps[2];
+} adderops_ghost;
+
+/* Each may be NULL, mean and var together. With batch statistics the forward pass writes those two. */
+typedef struct {
+  const void *weight, *bias;
+  void *mean, *var;
+} adderops_norm;
+
+typedef struct {
+  void *weight, *bias; /* both or neither NULL */
+} adderops_norm_grad;
+
+typedef struct {
+  const void *input, *weight, *residual;
+  void *output; /* backward: the output's gradient */
+  adderops_norm norm[2];
+  void *input_grad, *weight_grad;
+  adderops_norm_grad norm_grad[2];
+  void *workspace; /* CUDA only */
+} adderops_ghost_tensors;
+
+typedef const char *adderops_ghost_fn(const adderops_ghost *, const adderops_ghost_tensors *,
+                                      const adderops_runtime *);
+
+ADDEROPS_API adderops_ghost_fn adderops_ghost_forward;
+ADDEROPS_API adderops_ghost_fn adderops_ghost_backward;
+
 #ifdef __cplusplus
 }
 #endif

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-pytest.register_assert_rewrite("backend_suite")
+pytest.register_assert_rewrite("backend_suite", "ghost_suite")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

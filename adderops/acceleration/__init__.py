@@ -1,0 +1,13 @@
+"""`accelerate`: other libraries' adder and Ghost layers become ours. Each source of layers has one rule."""
+
+from torch import nn
+
+from adderops.acceleration import timm_ghost
+from adderops.rewriting import Rule, copy_model, rewrite
+
+RULES: tuple[Rule, ...] = (timm_ghost.swap,)
+
+
+def accelerate(model: nn.Module) -> nn.Module:
+    """A copy of `model` that gives the same results, in training too, on this package's kernels."""
+    return rewrite(copy_model(model), RULES)

@@ -1,0 +1,89 @@
+"""Which of torch's modules the Ghost operator may stand in for, and when.
+
+Types must match exactly, since a subclass (a parametrized module is one) may compute something else. A module
+with hooks (a pruned one has them) expects to be called, so it is.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+
+from adderops.backends.ghost_interface import KERNEL_SIZES, STRIDES
+from adderops.ops.ghost import PRECISION
+
+_ACTIVATIONS = {
+    nn.Identity: "identity",
+    nn.ReLU: "relu",
+    nn.ReLU6: "relu6",
+    nn.SiLU: "silu",
+    nn.Hardswish: "hardswish",
+}
+
+
+def takes(input: Any) -> bool:
+    """Whether operators may run on this input now. Transforms and exporters get torch's own instead."""
+    return (
+        isinstance(input, Tensor)
+        and input.dim() == 4
+        and input.dtype in PRECISION
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+        and not torch.jit.is_tracing()
+        and not (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+    )
+
+
+def is_unobserved(module: nn.Module) -> bool:
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def is_plain(module: Any, kind: type[nn.Module]) -> bool:
+    return type(module) is kind and is_unobserved(module)
+
+
+def members(sequence: Any, count: int) -> tuple[Any, ...] | None:
+    """The modules of a plain nn.Sequential that has `count` of them."""
+    if is_plain(sequence, nn.Sequential) and len(sequence._modules) == count:
+        return tuple(sequence._modules.values())
+    return None
+
+
+def activation_name(module: nn.Module | None) -> str | None:
+    if module is None:
+        return "identity"
+    return _ACTIVATIONS.get(type(module)) if is_unobserved(module) else None
+
+
+def is_norm(module: nn.Module) -> bool:
+    return type(module) in (nn.BatchNorm2d, nn.Identity) and is_unobserved(module)
+
+
+def is_depthwise(conv: Any, multiplied: bool) -> bool:
+    """Whether it is a size-keeping depthwise convolution, with either a multiplier or a stride."""
+    if not is_plain(conv, nn.Conv2d):
+        return False
+    (height, width), stride = conv.kernel_size, conv.stride
+    return (
+        conv.groups == conv.in_channels
+        and height in KERNEL_SIZES
+        and width in KERNEL_SIZES
+        and conv.padding == (height // 2, width // 2)
+        and conv.padding_mode == "zeros"
+        and conv.dilation == (1, 1)
+        and conv.bias is None
+        and stride[0] == stride[1]
+        and (stride[0] == 1 if multiplied else stride[0] in STRIDES and conv.out_channels == conv.groups)
+    )

@@ -1,0 +1,122 @@
+"""Runs of modules, as one Ghost operator where it can stand in for them and one by one where it cannot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adderops import backends
+from adderops.layers import fusible
+from adderops.ops.ghost import PRECISION, ghost
+
+_NO_NORM = (None, None, None, None, 0.0, False)
+
+
+def add(maps: Tensor, residual: Tensor | None) -> Tensor:
+    """The sum in the dtype of `maps`, as `+=` gives it."""
+    if residual is None:
+        return maps
+    total = maps + residual
+    return total.to(maps.dtype) if isinstance(total, Tensor) else total
+
+
+def norm_act(
+    input: Tensor, norm: nn.Module, act: nn.Module | None = None, residual: Tensor | None = None
+) -> Tensor:
+    activation = fusible.activation_name(act)
+    if activation and fusible.is_norm(norm) and fusible.takes(input):
+        return fused(input, norm, None, None, activation, input.shape[1], residual)
+    return add(norm(input) if act is None else act(norm(input)), residual)
+
+
+def conv_norm(input: Tensor, conv: nn.Module, norm: nn.Module, act: nn.Module | None = None) -> Tensor:
+    activation = fusible.activation_name(act)
+    if activation and fusible.is_depthwise(conv, False) and fusible.is_norm(norm) and fusible.takes(input):
+        return fused(input, None, conv, norm, activation, input.shape[1], None)
+    return norm_act(conv(input), norm, act)
+
+
+def conv_norms(input: Tensor, sequence: nn.Module, pairs: int) -> Tensor:
+    """`sequence(input)`, where that is normally `pairs` convolutions that are each followed by a norm."""
+    modules = fusible.members(sequence, 2 * pairs)
+    if modules is None:
+        return sequence(input)
+    for index in range(0, 2 * pairs, 2):
+        input = conv_norm(input, modules[index], modules[index + 1])
+    return input
+
+
+def fused(
+    input: Tensor,
+    first: nn.Module | None,
+    conv: Any,
+    second: nn.Module | None,
+    activation: str,
+    channels: int,
+    residual: Tensor | None,
+) -> Tensor:
+    """The operator on modules that `fusible` accepts. Without `first` it takes the depthwise form."""
+    dtype = PRECISION[input.dtype]
+    weight, stride = (None, 1) if conv is None else (_widened(conv.weight, dtype), conv.stride[0])
+    inside = residual is not None and residual.dtype == input.dtype
+    inside = (
+        inside and residual is not None and residual.shape == (input.shape[0], channels, *input.shape[2:])
+    )
+    output, mean1, var1, mean2, var2 = ghost(
+        input,
+        weight,
+        residual if inside else None,
+        *_norm_arguments(first, dtype),
+        *_norm_arguments(second, dtype),
+        channels,
+        stride,
+        first is not None,
+        activation,
+        backends.chosen(),
+    )
+    tracked = [each for each in ((first, mean1, var1), (second, mean2, var2)) if _tracks(each[0])]
+    if tracked:
+        _update_running_statistics(tracked, output.numel() // channels)
+    return output if inside else add(output, residual)
+
+
+def _widened(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return tensor.to(dtype) if tensor is not None and tensor.dtype.itemsize == 2 else tensor
+
+
+def _norm_arguments(norm: Any, dtype: torch.dtype) -> tuple[Any, ...]:
+    if type(norm) is not nn.BatchNorm2d:
+        return _NO_NORM
+    affine = _widened(norm.weight, dtype), _widened(norm.bias, dtype)
+    if norm.training or (mean := norm.running_mean) is None:
+        return *affine, None, None, norm.eps, True
+    return *affine, _widened(mean, dtype), _widened(norm.running_var, dtype), norm.eps, False
+
+
+def _tracks(norm: Any) -> bool:
+    return (
+        type(norm) is nn.BatchNorm2d
+        and norm.training
+        and norm.track_running_stats
+        and norm.running_mean is not None
+    )
+
+
+def _update_running_statistics(tracked: Sequence[tuple[Any, Tensor, Tensor]], count: int) -> None:
+    """As BatchNorm2d does, from the means and biased variances of `count` values. Never waits for a GPU."""
+    counters = [norm.num_batches_tracked for norm, _, _ in tracked]
+    for counter in counters:
+        if counter is not None:
+            counter.add_(1)
+    if count == 0:
+        return
+    for (norm, mean, var), counter in zip(tracked, counters, strict=True):
+        momentum, running_mean, running_var = norm.momentum, norm.running_mean, norm.running_var
+        if momentum is None:
+            momentum = 0.0 if counter is None else counter.to(mean.dtype).reciprocal()
+        for running, value in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
+            if running.dtype == value.dtype:
+                running.lerp_(value, momentum)
+            else:
+                running.copy_(running.to(value.dtype).lerp(value, momentum))

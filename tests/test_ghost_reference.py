@@ -1,0 +1,14 @@
+import pytest
+
+import adderops
+from ghost_suite import GhostSuite
+
+
+@pytest.fixture
+def device():
+    with adderops.use_backend("reference"):
+        yield "cpu"
+
+
+class TestReference(GhostSuite):
+    pass
