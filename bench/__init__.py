@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m bench SUITE`. docs/benchmarks.md describes the method."""

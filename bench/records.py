@@ -1,0 +1,70 @@
+"""A suite's results, and their JSON form."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Self
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """Times are in seconds. They and the peak have been multiplied by `scale`."""
+
+    median: float
+    p10: float
+    p90: float
+    samples: int
+    peak_bytes: int | None
+    scale: float
+
+
+@dataclasses.dataclass
+class Row:
+    table: str
+    case: str
+    results: dict[str, Result] = dataclasses.field(default_factory=dict)
+    errors: dict[str, str] = dataclasses.field(default_factory=dict)
+    facts: dict[str, float | str] = dataclasses.field(default_factory=dict)
+
+    def time(self, contender: str) -> float:
+        """The median, or NaN if the contender did not run."""
+        return self.results[contender].median if contender in self.results else math.nan
+
+    def peak(self, contender: str) -> float:
+        result = self.results.get(contender)
+        return math.nan if result is None or result.peak_bytes is None else result.peak_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    name: str
+    figure: float | None
+    at_least: float | None
+    at_most: float | None
+
+
+@dataclasses.dataclass
+class Record:
+    suite: str
+    device: str
+    machine: dict[str, str]
+    notes: list[str] = dataclasses.field(default_factory=list)
+    rows: list[Row] = dataclasses.field(default_factory=list)
+    targets: list[Target] = dataclasses.field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        # By renaming, so that a run that is killed leaves a whole file.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(dataclasses.asdict(self), indent=1))
+        partial.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        record = json.loads(path.read_text())
+        for row in record["rows"]:
+            row["results"] = {name: Result(**result) for name, result in row["results"].items()}
+        record["rows"] = [Row(**row) for row in record["rows"]]
+        record["targets"] = [Target(**target) for target in record["targets"]]
+        return cls(**record)
