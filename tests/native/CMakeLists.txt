@@ -1,0 +1,19 @@
+# The libraries of csrc beside the runner that serves them, all with the flags that builds.py chooses.
+cmake_minimum_required(VERSION 3.24)
+project(adderops_tests CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+set(ADDEROPS_CUDA OFF)
+cmake_path(SET csrc NORMALIZE ${PROJECT_SOURCE_DIR}/../../csrc)
+add_subdirectory(${csrc} csrc)
+include_directories(${csrc})
+add_compile_options(-Wall -Wextra)
+
+find_package(Threads REQUIRED)
+add_executable(runner runner.cpp)
+target_link_libraries(runner PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(probe MODULE probe.cpp)

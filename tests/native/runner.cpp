@@ -1,0 +1,109 @@
+// Serves calls to one native library over stdin and stdout. remote.py is the other end.
+//
+// Numbers are int64, and a string is its length and then its bytes.
+//   request: entry, params, threads, block count, {misalignment, bytes}..., tensor count, {block, offset}...
+//   reply:   error (empty on success), the bytes of every block
+// A block is the memory of tensors that overlap; a null tensor has block -1.
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "adderops.h"
+
+namespace {
+
+[[noreturn]] void fail(const char *message) {
+  std::fprintf(stderr, "runner: %s\n", message);
+  std::_Exit(1);
+}
+
+void receive(void *data, size_t size) {
+  if (std::fread(data, 1, size, stdin) != size)
+    fail("the request was cut short");
+}
+
+int64_t receive_number() {
+  int64_t value;
+  receive(&value, sizeof value);
+  return value;
+}
+
+// A string in a heap block that ends where it does, so that AddressSanitizer sees any overrun.
+class Block {
+public:
+  explicit Block(int64_t misalignment = 0) : size(receive_number()) {
+    if (posix_memalign(&allocation_, 16, misalignment + size))
+      fail("out of memory");
+    data = static_cast<char *>(allocation_) + misalignment;
+    receive(data, size);
+  }
+  Block(const Block &) = delete;
+  ~Block() { std::free(allocation_); }
+
+  const int64_t size;
+  char *data;
+
+private:
+  void *allocation_;
+};
+
+int64_t threads;
+
+// Splits the range as torch_parallel_for does.
+int32_t parallel_for(int64_t begin, int64_t end, int64_t grain, adderops_range_fn body, void *context) {
+  const int64_t chunk = std::max({grain, (end - begin + threads - 1) / threads, int64_t{1}});
+  std::vector<std::jthread> workers;
+  for (int64_t first = begin + chunk; first < end; first += chunk)
+    workers.emplace_back(body, first, std::min(end, first + chunk), context);
+  if (begin < end)
+    body(begin, std::min(end, begin + chunk), context);
+  return 0;
+}
+
+void serve(void *library, std::FILE *replies) {
+  const Block name, params;
+  threads = receive_number();
+  std::deque<Block> blocks;
+  for (int64_t count = receive_number(); count > 0; --count)
+    blocks.emplace_back(receive_number());
+  std::vector<void *> tensors(receive_number());
+  for (void *&tensor : tensors) {
+    const int64_t block = receive_number(), offset = receive_number();
+    tensor = block < 0 ? nullptr : blocks.at(block).data + offset;
+  }
+
+  using Entry = const char *(const void *, const void *, const adderops_runtime *);
+  const auto entry = reinterpret_cast<Entry *>(dlsym(library, std::string(name.data, name.size).c_str()));
+  const adderops_runtime runtime{parallel_for, threads, 0, nullptr};
+  const char *error = entry ? entry(params.data, tensors.data(), &runtime) : dlerror();
+
+  const int64_t length = error ? std::strlen(error) : 0;
+  std::fwrite(&length, sizeof length, 1, replies);
+  std::fputs(error ? error : "", replies);
+  for (const Block &block : blocks)
+    std::fwrite(block.data, 1, block.size, replies);
+  std::fflush(replies);
+}
+
+} // namespace
+
+int main(int argc, char **argv) {
+  if (argc != 2)
+    fail("usage: runner LIBRARY");
+  // A printf in a kernel must not land in a reply.
+  std::FILE *replies = fdopen(dup(STDOUT_FILENO), "wb");
+  dup2(STDERR_FILENO, STDOUT_FILENO);
+  void *library = dlopen(argv[1], RTLD_NOW);
+  if (!library)
+    fail(dlerror());
+  while (std::ungetc(std::getchar(), stdin) != EOF)
+    serve(library, replies);
+}
