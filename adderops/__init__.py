@@ -5,11 +5,13 @@ from adderops.acceleration import accelerate
 from adderops.adaptive import adaptive_rate, rescale_gradients
 from adderops.backends import use_backend
 from adderops.checkpoint import load_checkpoint
-from adderops.layers.adder import AdderConv2d
+from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLinear
 from adderops.layers.ghost import GhostBottleneck, GhostModule, GhostModuleV2
 
 __all__ = [
+    "AdderConv1d",
     "AdderConv2d",
+    "AdderLinear",
     "GhostBottleneck",
     "GhostModule",
     "GhostModuleV2",

@@ -15,11 +15,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch.compiler import is_dynamo_compiling
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 _MIN_NORM = 1e-12
 _LAYER_ETA, _USER_ETA = "_adderops_layer_eta", "_adderops_eta"
+
+# The modules of the DDP communication hooks that update weights themselves, with no optimizer step.
+_STEPPING_HOOKS = (".ddp_zero_hook", ".optimizer_overlap_hooks")
 
 # In order of creation, so that a weight shared by layers with different etas always gets the same one.
 _layers: weakref.WeakValueDictionary[int, "AdaptiveRateModule"] = weakref.WeakValueDictionary()
@@ -37,15 +41,32 @@ class AdaptiveRateModule(nn.Module):
         _layers[next(_serial)] = layer
         return layer
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A traced or exported module may keep a copy's parameters and drop its layers.
+        super().__setstate__(state)
+        self.mark_weight()
+
     def mark_weight(self) -> None:
         """Mark the parameters that stand for the weight, such as `weight_orig` after pruning."""
         parameters = [
             p for name, p in self._parameters.items() if name.startswith("weight") and p is not None
         ]
-        if parametrize.is_parametrized(self, "weight"):
-            parameters += self.get_submodule("parametrizations.weight").parameters()
+        parametrizations: Any = self._modules.get("parametrizations", ())
+        if "weight" in parametrizations:
+            parameters += parametrizations["weight"].parameters()
         for parameter in parameters:
             setattr(parameter, _LAYER_ETA, self.eta)
+
+    def check_optimizer(self) -> None:
+        """For `forward` to call, since an optimizer inside DDP's backward pass shows nowhere else."""
+        if is_dynamo_compiling() or (ddp := DistributedDataParallel._active_ddp_module) is None:
+            return
+        hooks = (getattr(hook, "__module__", "") for hook, _ in ddp._comm_hooks)
+        if self.eta is not None and any(module.endswith(_STEPPING_HOOKS) for module in hooks):
+            raise RuntimeError(
+                "the adaptive rate of adder layers cannot reach an optimizer inside a DDP communication "
+                "hook. Use ZeroRedundancyOptimizer with overlap_with_ddp=False, or an ordinary optimizer"
+            )
 
 
 def check_eta(eta: float | None) -> None:
@@ -57,7 +78,7 @@ def adaptive_rate(parameter: Tensor, eta: float | None) -> None:
     """Rescale the parameter's gradient to L2 norm `eta * sqrt(numel)` before every optimizer step.
 
     For weights used with `adderops.functional`; on a layer's weight it overrides the layer's `eta`.
-    `copy.deepcopy` of a parameter drops the mark, so mark the copy too.
+    The mark belongs to this tensor, so mark the parameters of a copied or sharded model again.
     """
     check_eta(eta)
     if not (isinstance(parameter, Tensor) and parameter.is_leaf):
@@ -72,25 +93,50 @@ def rescale_gradients(model: nn.Module) -> None:
     _rescale(model.parameters())
 
 
+def _marked(parameters: Iterable[Tensor]) -> list[tuple[Tensor, float]]:
+    """The parameters that take the rate, each once, with their etas."""
+    # A layer that is still being built, or whose constructor raised, has no eta.
+    layers = [layer for ref in _layers.valuerefs() if (layer := ref()) is not None and "eta" in vars(layer)]
+    for layer in layers:
+        layer.mark_weight()
+    marked = {}
+    for parameter in parameters:
+        attributes = vars(parameter)
+        eta = attributes.get(_USER_ETA, attributes.get(_LAYER_ETA))
+        if "_fsdp_flattened" in attributes and (eta is not None or _holds_a_layer(parameter, layers)):
+            raise RuntimeError(
+                "FullyShardedDataParallel flattens adder weights, so they cannot take the adaptive rate. "
+                "Use torch.distributed.fsdp.fully_shard instead"
+            )
+        if eta is not None:
+            marked[id(parameter)] = parameter, eta
+    return list(marked.values())
+
+
+def _holds_a_layer(flat_parameter: Tensor, layers: Iterable[AdaptiveRateModule]) -> bool:
+    owners: set[nn.Module] = getattr(flat_parameter, "_modules", set())
+    return any(layer.eta is not None and not owners.isdisjoint(layer.modules()) for layer in layers)
+
+
+@torch._disable_dynamo  # torch.compiler.disable, without importing the compiler before it is needed
 @torch.no_grad()
 def _rescale(parameters: Iterable[Tensor], grad_scale: Tensor | None = None) -> None:
-    for reference in _layers.valuerefs():
-        # A layer that is still being built, or whose constructor raised, has no eta.
-        if (layer := reference()) is not None and "eta" in vars(layer):
-            layer.mark_weight()
-    batches: defaultdict[tuple[torch.device, torch.dtype], list[tuple[Tensor, float]]] = defaultdict(list)
-    for parameter in parameters:
-        eta = getattr(parameter, _USER_ETA, getattr(parameter, _LAYER_ETA, None))
-        if eta is not None and (grad := parameter.grad) is not None:
-            batches[grad.device, grad.dtype].append((grad, eta * math.sqrt(grad.numel())))
-    for (device, _), batch in batches.items():
+    batches: defaultdict[tuple[Any, ...], list[tuple[Tensor, float]]] = defaultdict(list)
+    for parameter, eta in _marked(parameters):
+        if (grad := parameter.grad) is not None:
+            kind = grad.device, grad.dtype, getattr(grad, "device_mesh", None)
+            batches[kind].append((grad, eta * math.sqrt(grad.numel())))
+    for (device, dtype, mesh), batch in batches.items():
         grads = [grad for grad, _ in batch]
-        divisors = list(torch._foreach_norm(grads))
+        norms: list[Any] = list(torch._foreach_norm(grads, 2, torch.promote_types(dtype, torch.float32)))
+        if mesh is not None:
+            norms = [norm.full_tensor() for norm in norms]
+            grads = [grad.to_local() for grad in grads]  # type: ignore[attr-defined]
         if grad_scale is not None:
-            torch._foreach_div_(divisors, grad_scale.to(device, non_blocking=True))
-        torch._foreach_clamp_min_(divisors, _MIN_NORM)
-        torch._foreach_div_(divisors, [target for _, target in batch])
-        torch._foreach_div_(grads, divisors)
+            torch._foreach_div_(norms, grad_scale.to(device, non_blocking=True))
+        torch._foreach_clamp_min_(norms, _MIN_NORM)
+        torch._foreach_div_(norms, [target for _, target in batch])
+        torch._foreach_div_(grads, norms)
 
 
 def _before_step(
@@ -98,7 +144,7 @@ def _before_step(
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     def rescale() -> None:
         # GradScaler leaves a fused optimizer's gradients scaled, and hands it the factor.
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         _rescale(parameters, getattr(optimizer, "grad_scale", None))
 
     positional = len(args) > 1  # args[0] is the optimizer

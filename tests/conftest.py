@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+import placements
+
 pytest.register_assert_rewrite("backend_suite", "ghost_suite")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,3 +24,10 @@ def data():
     if "ADDEROPS_TEST_DATA" not in os.environ:
         pytest.skip("ADDEROPS_TEST_DATA is not set")
     return Path(os.environ["ADDEROPS_TEST_DATA"])
+
+
+@pytest.fixture
+def device(request):
+    """For the marks of placements.py. A backend's own test module defines this fixture anew."""
+    with placements.placed(request.param) as device:
+        yield device

@@ -2,7 +2,8 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p
 from pathlib import Path
 
@@ -70,13 +71,17 @@ class Library:
         if not path.exists():
             raise OSError(f"{path.name} was not built")
         self._handle = ctypes.CDLL(str(path))
+        self._entries: dict[str, Callable[..., bytes | None]] = {}
 
     def call(
         self, entry: str, params: ctypes.Structure, tensors: Sequence[Tensor | None], runtime: Runtime
     ) -> None:
         """Run one entry point. `tensors` follows the order of its struct of addresses."""
-        function = getattr(self._handle, entry)
-        function.restype = ctypes.c_char_p
-        addresses = (c_void_p * len(tensors))(*[None if t is None else t.data_ptr() for t in tensors])
+        if (function := self._entries.get(entry)) is None:
+            symbol = getattr(self._handle, entry)
+            symbol.restype = ctypes.c_char_p
+            function = self._entries[entry] = symbol
+        # As bytes, which take a fraction of the time to build that a ctypes array does.
+        addresses = struct.pack("P" * len(tensors), *[0 if t is None else t.data_ptr() for t in tensors])
         if error := function(ctypes.byref(params), addresses, ctypes.byref(runtime)):
             raise RuntimeError(f"{entry}: {error.decode()}")

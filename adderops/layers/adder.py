@@ -1,6 +1,7 @@
 """Adder layers. They do not subclass nn.Conv2d, since tools that fold BatchNorm into one would break them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,24 +11,61 @@ from adderops import functional
 from adderops.adaptive import AdaptiveRateModule, check_eta
 from adderops.backends.interface import ConvGeometry
 from adderops.ops import layout
-from adderops.ops.adder_conv import check_geometry
-from adderops.ops.arguments import Size, padding_per_side, per_axis, sign_gradients
+from adderops.ops.arguments import Size, integer, padding_per_side, per_axis, sign_gradients
+from adderops.ops.conv_shapes import check_geometry
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _AUTHORS_NAMES = {"adder": "weight", "b": "bias"}
 
 
-class AdderConv2d(AdaptiveRateModule):
-    """`bias - sum(abs(x - w))` over each window, with the arguments of `torch.nn.Conv2d`.
+class AdderLayer(AdaptiveRateModule):
+    """The parameters and gradient options that every adder layer has."""
 
-    Its outputs are large and negative, so follow it with a normalisation layer.
+    bias: nn.Parameter | None
 
-    Args:
-        eta: before each optimizer step, the weight's gradient is rescaled to L2 norm
-            `eta * sqrt(weight.numel())`. None leaves it raw.
-        input_grad: `"hardtanh"` for `sum(g * clamp(w - x, -1, 1))`, or `"sign"` for the true gradient.
-        weight_grad: `"full"` for `sum(g * (x - w))`, or `"sign"` for the true gradient.
-    """
+    def __init__(
+        self,
+        shape: Sequence[int],
+        bias: bool,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+        eta: float | None,
+        input_grad: str,
+        weight_grad: str,
+    ) -> None:
+        super().__init__()
+        check_eta(eta)
+        sign_gradients(input_grad, weight_grad)
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(shape[0])) if bias else None)
+        self.eta, self.input_grad, self.weight_grad = eta, input_grad, weight_grad
+        self.reset_parameters()
+        self.mark_weight()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def _listing(self, always: str, **defaults: Any) -> str:
+        """`always`, then the options that differ from their defaults."""
+        defaults |= {"eta": 0.2, "input_grad": "hardtanh", "weight_grad": "full"}
+        parts = [
+            f"{k}={getattr(self, k)!r}" for k, default in defaults.items() if getattr(self, k) != default
+        ]
+        return ", ".join([always, *parts, *(["bias=False"] if self.bias is None else [])])
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        for theirs, ours in _AUTHORS_NAMES.items():
+            if prefix + theirs in state_dict and prefix + ours not in state_dict:
+                state_dict[prefix + ours] = state_dict.pop(prefix + theirs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class _AdderConv(AdderLayer):
+    _axes: ClassVar[int]
 
     def __init__(
         self,
@@ -47,32 +85,30 @@ class AdderConv2d(AdaptiveRateModule):
         input_grad: str = "hardtanh",
         weight_grad: str = "full",
     ) -> None:
-        super().__init__()
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size = per_axis("kernel_size", kernel_size)
-        self.stride = per_axis("stride", stride)
-        self.padding = padding if isinstance(padding, str) else per_axis("padding", padding)
-        self.dilation = per_axis("dilation", dilation)
+        axes = self._axes
+        self.kernel_size = per_axis("kernel_size", kernel_size, axes)
+        self.stride = per_axis("stride", stride, axes)
+        self.padding = padding if isinstance(padding, str) else per_axis("padding", padding, axes)
+        self.dilation = per_axis("dilation", dilation, axes)
+        self.groups = integer("groups", groups)
+        if min(self.kernel_size) < 1:
+            raise ValueError(f"kernel_size must be positive, got {self.kernel_size}")
+        check_geometry(ConvGeometry(self.stride, self._padding_per_side(), self.dilation, self.groups), axes)
+        self.in_channels = _count("in_channels", in_channels, self.groups)
+        self.out_channels = _count("out_channels", out_channels, self.groups)
+        if padding_mode not in _PADDING_MODES:
+            raise ValueError(f"padding_mode must be one of {_PADDING_MODES}, got {padding_mode!r}")
         self.padding_mode = padding_mode
-        self.eta, self.input_grad, self.weight_grad = eta, input_grad, weight_grad
-        self._check_arguments()
-        shape = (out_channels, in_channels // groups, *self.kernel_size)
-        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.bias: nn.Parameter | None
-        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
-        self.reset_parameters()
-        self.mark_weight()
-
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
+        shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
+        super().__init__(shape, bias, device, dtype, eta, input_grad, weight_grad)
 
     def forward(self, input: Tensor) -> Tensor:
+        self.check_optimizer()
         padding = self.padding
         if self.padding_mode != "zeros":
-            input, padding = self._padded(input), (0, 0)
-        return functional.adder_conv2d(
+            input, padding = _padded(input, self._padding_per_side(), self.padding_mode), (0,) * self._axes
+        convolve = functional.adder_conv2d if self._axes == 2 else functional.adder_conv1d
+        return convolve(
             input,
             self.weight,
             self.bias,
@@ -85,50 +121,88 @@ class AdderConv2d(AdaptiveRateModule):
         )
 
     def extra_repr(self) -> str:
-        defaults = {
-            "padding": (0, 0),
-            "dilation": (1, 1),
-            "groups": 1,
-            "padding_mode": "zeros",
-            "eta": 0.2,
-            "input_grad": "hardtanh",
-            "weight_grad": "full",
-        }
-        parts = [
-            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}"
-        ]
-        parts += [
-            f"{k}={getattr(self, k)!r}" for k, default in defaults.items() if getattr(self, k) != default
-        ]
-        return ", ".join(parts if self.bias is not None else [*parts, "bias=False"])
+        return self._listing(
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}",
+            padding=(0,) * self._axes,
+            dilation=(1,) * self._axes,
+            groups=1,
+            padding_mode="zeros",
+        )
 
     def _padding_per_side(self) -> tuple[int, ...]:
         return padding_per_side(self.padding, self.kernel_size, self.stride, self.dilation)
 
-    def _padded(self, input: Tensor) -> Tensor:
-        top, left, bottom, right = self._padding_per_side()
-        padded = F.pad(input, (left, right, top, bottom), mode=self.padding_mode)
-        # Circular padding forgets a channels-last layout.
-        return padded.contiguous(memory_format=layout.memory_format(input)) if input.dim() == 4 else padded
 
-    def _check_arguments(self) -> None:
-        check_geometry(ConvGeometry(self.stride, self._padding_per_side(), self.dilation, self.groups))
-        sign_gradients(self.input_grad, self.weight_grad)
-        check_eta(self.eta)
-        if min(self.kernel_size) < 1:
-            raise ValueError(f"kernel_size must be positive, got {self.kernel_size}")
-        for name, channels in (("in_channels", self.in_channels), ("out_channels", self.out_channels)):
-            if channels < 1 or channels % self.groups:
-                raise ValueError(
-                    f"{name} must be a positive multiple of groups={self.groups}, got {channels}"
-                )
-        if self.padding_mode not in _PADDING_MODES:
-            raise ValueError(f"padding_mode must be one of {_PADDING_MODES}, got {self.padding_mode!r}")
+class AdderConv2d(_AdderConv):
+    """`bias - sum(abs(x - w))` over each window, with the arguments of `torch.nn.Conv2d`.
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    Its outputs are large and negative, so follow it with a normalisation layer.
+
+    Args:
+        eta: before each optimizer step, the weight's gradient is rescaled to L2 norm
+            `eta * sqrt(weight.numel())`. None leaves it raw.
+        input_grad: `"hardtanh"` for `sum(g * clamp(w - x, -1, 1))`, or `"sign"` for the true gradient.
+        weight_grad: `"full"` for `sum(g * (x - w))`, or `"sign"` for the true gradient.
+    """
+
+    _axes = 2
+
+
+class AdderConv1d(_AdderConv):
+    """`AdderConv2d` along one axis, with the arguments of `torch.nn.Conv1d`."""
+
+    _axes = 1
+
+
+class AdderLinear(AdderLayer):
+    """`bias - sum(abs(x - w))` over the last dimension, with the arguments of `torch.nn.Linear`.
+
+    The keywords are those of `AdderConv2d`, and it too needs a normalisation layer after it.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        eta: float | None = 0.2,
+        input_grad: str = "hardtanh",
+        weight_grad: str = "full",
     ) -> None:
-        for theirs, ours in _AUTHORS_NAMES.items():
-            if prefix + theirs in state_dict and prefix + ours not in state_dict:
-                state_dict[prefix + ours] = state_dict.pop(prefix + theirs)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self.in_features = _count("in_features", in_features)
+        self.out_features = _count("out_features", out_features)
+        shape = self.out_features, self.in_features
+        super().__init__(shape, bias, device, dtype, eta, input_grad, weight_grad)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self.check_optimizer()
+        return functional.adder_linear(
+            input, self.weight, self.bias, input_grad=self.input_grad, weight_grad=self.weight_grad
+        )
+
+    def extra_repr(self) -> str:
+        return self._listing(f"in_features={self.in_features}, out_features={self.out_features}")
+
+
+def _count(name: str, value: int, groups: int = 1) -> int:
+    value = integer(name, value)
+    if value < 1:
+        raise ValueError(f"{name} must be positive, got {value}")
+    if value % groups:
+        raise ValueError(f"{name} must be a multiple of groups={groups}, got {value}")
+    return value
+
+
+@torch.fx.wrap
+def _padded(input: Tensor, sides: Sequence[int], mode: str) -> Tensor:
+    if len(sides) == 2:
+        return F.pad(input, sides, mode)
+    top, left, bottom, right = sides
+    padded = F.pad(input, (left, right, top, bottom), mode)
+    # Circular padding forgets a channels-last layout. Under a transform, layouts cannot be set.
+    if input.dim() == 4 and not torch._C._are_functorch_transforms_active():
+        return padded.to(memory_format=layout.memory_format(input))
+    return padded

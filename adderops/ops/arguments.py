@@ -8,9 +8,11 @@ Size = int | Sequence[int]
 
 
 def per_axis(name: str, value: Any, axes: int = 2) -> tuple[int, ...]:
-    """One integer for each spatial axis, from a single one or a sequence."""
+    """One integer for each of one or two spatial axes, from a single one or a sequence."""
     if type(value) is int:
         return (value,) * axes
+    if type(value) is tuple and len(value) == axes and type(value[0]) is int and type(value[-1]) is int:
+        return value
     try:
         values = (
             tuple(map(operator.index, value)) if isinstance(value, Iterable) else (operator.index(value),)
@@ -18,8 +20,15 @@ def per_axis(name: str, value: Any, axes: int = 2) -> tuple[int, ...]:
     except TypeError:
         raise TypeError(f"{name} must be an integer or a sequence of integers, got {value!r}") from None
     if len(values) not in (1, axes):
-        raise ValueError(f"{name} must be one integer or {axes}, got {value!r}")
+        raise ValueError(f"{name} must be one integer, or one for each of {axes} axes, got {value!r}")
     return values if len(values) == axes else values * axes
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        return value if type(value) is int else operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
 
 
 def padding_per_side(

@@ -21,8 +21,3 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
         return tensor
     return tensor.contiguous(memory_format=memory_format(tensor))
-
-
-def empty_like(tensor: Tensor) -> Tensor:
-    """An uninitialised tensor whose elements lie as those of `dense(tensor)` do."""
-    return torch.empty_like(tensor, memory_format=memory_format(tensor))

@@ -1,0 +1,197 @@
+"""An operator's registration with torch, and a way around the dispatcher for calls that do not need it.
+
+A Python operator costs several tiny convolutions in the dispatcher. Where that would add nothing but
+autograd, `Operator.__call__` goes straight to the same implementation and the same backward.
+
+The autograd kernel is our own. `torch.library.register_autograd` would refuse `torch.func.grad` and silently
+drop forward-mode tangents; this one works a level at a time, as those of torch's own operators do.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import Function, _SingleLevelFunction
+from torch.compiler import is_dynamo_compiling
+from torch.utils.flop_counter import register_flop_formula
+
+_library = torch.library.Library("adderops", "FRAGMENT")
+
+_PLAIN_KEYS = (
+    "CPU",
+    "CUDA",
+    "AutogradCPU",
+    "AutocastCPU",
+    "AutocastCUDA",
+    "ADInplaceOrView",
+    "BackendSelect",
+)
+_OTHER_KEYS = ~functools.reduce(
+    _C.DispatchKeySet.__or__, (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in _PLAIN_KEYS)
+).raw_repr()
+
+# Asking the autograd engine can cost an exception, which takes as long as a gradient of this many elements.
+_WORTH_ASKING = 1024
+
+
+def is_plain(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether these are ordinary tensors, and no mode, transform, tracer or profiler is watching."""
+    if (
+        is_dynamo_compiling()
+        or _C._has_torch_function(tensors)
+        or forward_ad._current_level >= 0
+        or _C._autograd._profiler_enabled()
+    ):
+        return False
+    keys = _C._dispatch_tls_local_include_set().raw_repr()
+    for tensor in tensors:
+        if tensor is not None:
+            keys |= _C._dispatch_keys(tensor).raw_repr()
+    return not keys & _OTHER_KEYS
+
+
+class Operator:
+    """`torch.ops.adderops.<name>`, whose arguments are tensors and then options, with one tensor as result.
+
+    Every rule takes the tensors and the options as two tuples.
+
+    Args:
+        compute: `(tracing, tensors, options)` checks the arguments and allocates the result, and fills it
+            unless it is tracing.
+        backward: `(grad, saved, options, needs)` gives one gradient or None for each tensor.
+        saved: how many leading tensors `backward` takes.
+        tangent: `(tensors, tangents, options)` gives the result's tangent. A missing tangent is None.
+        vmap: `(size, dims, tensors, options)` gives the batched result, with the batch first.
+        flops: `(shapes, result_shape)` counts operations for `FlopCounterMode`.
+        portable: `(tensors, options)` computes the result with torch's own operators, for ONNX.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        *,
+        compute: Callable[..., Tensor],
+        backward: Callable[..., tuple[Tensor | None, ...]],
+        saved: int,
+        tangent: Callable[..., Tensor],
+        vmap: Callable[..., Tensor],
+        flops: Callable[..., int],
+        portable: Callable[..., Tensor] | None = None,
+    ) -> None:
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        packet = getattr(torch.ops.adderops, name)
+        self.overload = overload = packet.default
+        self._compute, self._tangent, self._portable = compute, tangent, portable
+        self._count = count = sum("Tensor" in str(argument.type) for argument in overload._schema.arguments)
+
+        def batched(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
+            return vmap(info.batch_size, dims[:count], *self._split(args)), 0
+
+        def counted(*args: Any, out_shape: Sequence[int]) -> int:
+            return flops(args[:count], out_shape)
+
+        def record(ctx: Any, call: tuple[Any, ...], *tensors: Tensor | None) -> Tensor:
+            run, ctx.options = call
+            ctx.save_for_backward(*tensors[:saved])
+            return run(False, tensors, ctx.options)
+
+        def differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            tensors = ctx.saved_tensors
+            return None, *backward(grad, tensors, ctx.options, _needs(ctx, tensors))
+
+        title = name.title().replace("_", "")
+        methods = {"forward": staticmethod(record), "backward": staticmethod(differentiate)}
+        self._function: Any = type(title, (Function,), methods)
+        self._function_of_one_level: Any = type(title, (_SingleLevelFunction,), methods)
+
+        _library.impl(overload, functools.partial(self._kernel, False), "CompositeExplicitAutograd")
+        _library.impl(overload, self._autograd_kernel, "Autograd", with_keyset=True)
+        torch.library.register_fake(overload, functools.partial(self._kernel, True), lib=_library)
+        torch.library.register_vmap(overload, batched, lib=_library)
+        register_flop_formula(packet)(counted)
+
+    def __call__(self, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> Tensor:
+        if not is_plain(tensors):
+            # TorchScript's tracer records an operator before its autograd kernel runs.
+            if not is_dynamo_compiling() and self._portable and _C._is_tracing() and _is_exporting_onnx():
+                return self._portable(tensors, options)
+            return self.overload(*tensors, *options)
+        if _C.is_grad_enabled() and _C._any_requires_grad(*tensors):
+            return self._function.apply((self._compute, options), *tensors)
+        return self._compute(False, tensors, options)
+
+    def _split(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The tensors and the options, whose lists become tuples so that they can be hashed."""
+        options = [tuple(each) if isinstance(each, list) else each for each in args[self._count :]]
+        return args[: self._count], tuple(options)
+
+    def _kernel(self, tracing: bool, *args: Any) -> Tensor:
+        tensors, options = self._split(args)
+        for tensor in tensors:
+            if tensor is not None and tensor.layout != torch.strided:
+                raise RuntimeError(f"adderops takes dense tensors, got one with layout {tensor.layout}")
+        return self._compute(tracing, tensors, options)
+
+    def _autograd_kernel(self, keyset: Any, *args: Any) -> Tensor:
+        if self._portable and _is_exporting_onnx():
+            return self._portable(*self._split(args))
+        tensors = args[: self._count]
+        transformed = _C._are_functorch_transforms_active()
+        if transformed or forward_ad._current_level >= 0:
+            # Torch has one level of dual tensors; nested transforms come here once each.
+            duals = [
+                (None, None) if each is None else forward_ad.unpack_dual(each, level=0) for each in tensors
+            ]
+            primals, tangents = zip(*duals, strict=True)
+            if any(each is not None for each in tangents):
+                options = self._split(args)[1]
+                result = self.overload(*primals, *options)
+                return forward_ad.make_dual(result, self._tangent(primals, tangents, options), level=0)
+
+        def below_autograd(*_: Any) -> Tensor:
+            with _C._AutoDispatchBelowAutograd():
+                return self.overload.redispatch(keyset & _C._after_autograd_keyset, *args)
+
+        if not (_C.is_grad_enabled() and _C._any_requires_grad(*tensors)):
+            return below_autograd()
+        options = self._split(args)[1]
+        if not transformed:
+            return self._function.apply((below_autograd, options), *tensors)
+
+        def at_outer_levels(*_: Any) -> Tensor:
+            # A Function switches differentiation off inside, but enclosing transforms still need it.
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+                return below_autograd()
+
+        with enable_single_level_autograd_function():
+            return self._function_of_one_level.apply((at_outer_levels, options), *tensors)
+
+
+def _is_exporting_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def _needs(ctx: Any, saved: Sequence[Tensor]) -> Sequence[bool]:
+    """Which gradients this backward pass will use: `autograd.grad` may ask for fewer than require one."""
+    needs, count = ctx.needs_input_grad[1:], len(saved)
+    if (
+        is_dynamo_compiling()
+        or torch.autograd._is_checkpoint_valid()  # torch's name for a pass that runs the whole graph
+        or sum(needs[:count]) < 2
+        or not is_plain(saved)
+        or sum(map(Tensor.numel, saved)) < _WORTH_ASKING
+    ):
+        return needs
+    return *[node is not None and _will_run(node) for node, _ in ctx.next_functions[:count]], *needs[count:]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf that was asked for
+        return True
