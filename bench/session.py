@@ -113,7 +113,8 @@ class Session:
         self, name: str, figure: float, *, at_least: float | None = None, at_most: float | None = None
     ) -> None:
         """A line of the summary, with or without a goal. A NaN figure was not measured in this run."""
-        self.record.targets.append(Target(name, None if math.isnan(figure) else figure, at_least, at_most))
+        unknown = self.rehearse or math.isnan(figure)
+        self.record.targets.append(Target(name, None if unknown else figure, at_least, at_most))
 
     @property
     def path(self) -> Path:

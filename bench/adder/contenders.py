@@ -1,0 +1,93 @@
+"""Who computes one pass of one layer."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import adderops
+from adderops.ops.adder_conv import adder_conv2d_input_grad, adder_conv2d_weight_grad
+from bench.adder import formulas
+from bench.adder.shapes import LAYOUTS, Layer
+from bench.session import Contender
+from bench.timing import Call, Context
+
+PASSES = ("forward", "input gradient", "weight gradient")
+
+# The terms of one call of an eager baseline. The unfold formula stores them all: 256 MiB and 8 GiB.
+EAGER_TERMS = {"cpu": 1 << 26, "cuda": 1 << 31}
+
+Operands = tuple[Tensor, Tensor, Tensor]  # the upstream gradient, the input and the weight
+
+
+def our_backends(device: torch.device) -> dict[str, Context]:
+    """On a CPU the backend is named, so that a missing library fails and the reference is never timed."""
+    if device.type == "cpu":
+        return {"ours": functools.partial(adderops.use_backend, "cpu")}
+    named = {name: functools.partial(adderops.use_backend, name) for name in ("triton", "cuda")}
+    return {"ours": contextlib.nullcontext, **named}
+
+
+def laid_out(operands: Operands, layout: str, dtype: torch.dtype = torch.float32) -> Operands:
+    grad, input, weight = (each.to(dtype=dtype, memory_format=LAYOUTS[layout]) for each in operands)
+    return grad, input, weight
+
+
+def ours(layer: Layer, which: str, operands: Operands, layout: str) -> Call:
+    grad, input, weight = laid_out(operands, layout)
+    if which == "forward":
+        forward = adderops.functional.adder_conv2d
+        return lambda: forward(input, weight, None, layer.stride, layer.padding, 1, layer.groups)
+    gradient = adder_conv2d_input_grad if which == "input gradient" else adder_conv2d_weight_grad
+    geometry = (layer.stride,) * 2, (layer.padding,) * 4, (1, 1), layer.groups
+    return lambda: gradient(grad, input, weight, *geometry, False, None)
+
+
+def convolution(layer: Layer, which: str, operands: Operands, layout: str, dtype: torch.dtype) -> Call:
+    grad, input, weight = laid_out(operands, layout, dtype)
+    geometry = (layer.stride,) * 2, (layer.padding,) * 2, (1, 1)
+    if which == "forward":
+        return lambda: F.conv2d(input, weight, None, *geometry, layer.groups)
+    backward = torch.ops.aten.convolution_backward.default
+    wanted = which == "input gradient", which == "weight gradient", False
+    return lambda: backward(grad, input, weight, None, *geometry, False, (0, 0), layer.groups, wanted)
+
+
+def by_formula(layer: Layer, which: str, operands: Operands, formula: formulas.Formula, batch: int) -> Call:
+    grad, input, weight = laid_out(operands, formula.layout)
+    grad, input = grad[:batch], input[:batch]
+    geometry = formulas.Geometry(layer.stride, layer.padding, layer.groups)
+    if which == "forward":
+        return lambda: formula.forward(input, weight, geometry)
+    gradient = formula.input_grad if which == "input gradient" else formula.weight_grad
+    return lambda: gradient(grad, input, weight, geometry)
+
+
+def everyone(layer: Layer, which: str, operands: Operands) -> dict[str, Contender]:
+    device, contenders = operands[0].device, dict[str, Contender]()
+
+    def build(function: Callable[..., Call], *arguments: object) -> Callable[[], Call]:
+        return functools.partial(function, layer, which, operands, *arguments)
+
+    for name, backend in our_backends(device).items():
+        contenders |= {f"{name} {layout}": Contender(build(ours, layout), backend) for layout in LAYOUTS}
+
+    convolutions = {"conv": (torch.float32, False)}
+    if device.type == "cuda":
+        convolutions |= {"conv tf32": (torch.float32, True), "conv bf16": (torch.bfloat16, True)}
+    for name, (dtype, tf32) in convolutions.items():
+        flags = functools.partial(torch.backends.cudnn.flags, enabled=True, benchmark=True, allow_tf32=tf32)
+        for layout in LAYOUTS:
+            contenders[f"{name} {layout}"] = Contender(build(convolution, layout, dtype), flags)
+
+    # The compiled forms share one weight gradient: the convolution's, and a correction.
+    whole = {"via conv": formulas.CDIST} if which == "weight gradient" else formulas.COMPILED
+    contenders |= {name: Contender(build(by_formula, each, layer.batch)) for name, each in whole.items()}
+    batch = min(layer.batch, max(1, layer.batch * EAGER_TERMS[device.type] // layer.terms))
+    eager = ({"cdist": formulas.CDIST} if which == "forward" else {}) | {"unfold": formulas.UNFOLD}
+    for name, formula in eager.items():
+        contenders[name] = Contender(build(by_formula, formula, batch), scale=layer.batch / batch)
+    return contenders
