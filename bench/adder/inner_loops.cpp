@@ -32,7 +32,7 @@ template <Port P> ADDEROPS_INLINE V add(V a, V b, const Operands &o, int chain) 
 }
 
 template <Port P> ADDEROPS_INLINE V difference(const Operands &o, int chain) {
-  return P == kMultiplier || (P == kAlternating && chain % 2) ? o.w - o.x * o.one : o.w - o.x;
+  return P == kMultiplier || (P == kAlternating && chain % 2) ? o.w * o.one - o.x : o.w - o.x;
 }
 
 V multiply_add(V sum, const Operands &o, int) { return sum + o.x * o.w; }
