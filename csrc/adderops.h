@@ -106,6 +106,52 @@ typedef const char *adderops_ghost_fn(const adderops_ghost *, const adderops_gho
 ADDEROPS_API adderops_ghost_fn adderops_ghost_forward;
 ADDEROPS_API adderops_ghost_fn adderops_ghost_backward;
 
+/* Fused Ghost programs, which adderops/backends/ghost_program.py defines. CPU only. */
+
+enum adderops_step_kind {
+  ADDEROPS_STEP_MODULE,
+  ADDEROPS_STEP_DEPTHWISE,
+  ADDEROPS_STEP_MEAN,
+  ADDEROPS_STEP_HALVE,
+  ADDEROPS_STEP_GATE
+};
+
+/* Where maps lie. Any other value is an offset into one sample's arena. */
+enum adderops_place { ADDEROPS_PLACE_NONE = -1, ADDEROPS_PLACE_INPUT = -2, ADDEROPS_PLACE_OUTPUT = -3 };
+
+/* Offsets count elements. */
+typedef struct {
+  int64_t kind, activation;
+  int64_t source, other, target;              /* places */
+  int64_t input[3], other_size[3], output[3]; /* their channels, height and width */
+  int64_t primary, multiplier, conv[2], kernel[2], stride;
+  int64_t dense, fine[3]; /* offsets of the convolution; the first bias, the taps and the second bias */
+  /* A multiple of 16, with room for (primary rounded up to 16) * (3 + multiplier * (3 + taps) + the
+   * convolution's weights for each output channel). */
+  int64_t packed;
+} adderops_ghost_step;
+
+typedef struct {
+  int64_t steps, batch, dtype;
+  int64_t arena;         /* elements for each sample */
+  int64_t channels_last; /* of the input, which only convolutions wider than 1x1 can read otherwise */
+} adderops_ghost_program;
+
+typedef struct {
+  const adderops_ghost_step *steps;
+  void *packed;             /* its contents depend on the instruction set */
+  const void *dense, *fine; /* for packing */
+  const void *input;        /* for running, as is the channels-last output */
+  void *output;
+} adderops_ghost_program_tensors;
+
+typedef const char *adderops_ghost_program_fn(const adderops_ghost_program *,
+                                              const adderops_ghost_program_tensors *,
+                                              const adderops_runtime *);
+
+ADDEROPS_API adderops_ghost_program_fn adderops_ghost_program_pack;
+ADDEROPS_API adderops_ghost_program_fn adderops_ghost_program_run;
+
 #ifdef __cplusplus
 }
 #endif

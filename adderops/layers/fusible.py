@@ -23,17 +23,18 @@ _ACTIVATIONS = {
 }
 
 
-def takes(input: Any) -> bool:
-    """Whether operators may run on this input now. Transforms and exporters get torch's own instead."""
-    return (
-        isinstance(input, Tensor)
-        and input.dim() == 4
-        and input.dtype in PRECISION
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
-        and not torch.jit.is_tracing()
-        and not (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+def operators_allowed() -> bool:
+    """False under the transforms and exporters that need torch's own operators."""
+    return not (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+        or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
     )
+
+
+def takes(input: Any) -> bool:
+    return isinstance(input, Tensor) and input.dim() == 4 and input.dtype in PRECISION and operators_allowed()
 
 
 def is_unobserved(module: nn.Module) -> bool:
@@ -71,19 +72,35 @@ def is_norm(module: nn.Module) -> bool:
     return type(module) in (nn.BatchNorm2d, nn.Identity) and is_unobserved(module)
 
 
-def is_depthwise(conv: Any, multiplied: bool) -> bool:
-    """Whether it is a size-keeping depthwise convolution, with either a multiplier or a stride."""
+def _is_centred(conv: Any) -> bool:
+    """Whether it is a convolution of odd size that is padded by half of that, with one stride."""
     if not is_plain(conv, nn.Conv2d):
         return False
-    (height, width), stride = conv.kernel_size, conv.stride
+    height, width = conv.kernel_size
     return (
-        conv.groups == conv.in_channels
-        and height in KERNEL_SIZES
-        and width in KERNEL_SIZES
+        height % 2 == width % 2 == 1
         and conv.padding == (height // 2, width // 2)
         and conv.padding_mode == "zeros"
         and conv.dilation == (1, 1)
+        and conv.stride[0] == conv.stride[1]
+    )
+
+
+def is_dense(conv: Any) -> bool:
+    return _is_centred(conv) and conv.groups == 1
+
+
+def is_depthwise(conv: Any, multiplied: bool) -> bool:
+    """The operator takes either a multiplier or a stride."""
+    return (
+        _is_centred(conv)
+        and conv.groups == conv.in_channels
+        and conv.kernel_size[0] in KERNEL_SIZES
+        and conv.kernel_size[1] in KERNEL_SIZES
         and conv.bias is None
-        and stride[0] == stride[1]
-        and (stride[0] == 1 if multiplied else stride[0] in STRIDES and conv.out_channels == conv.groups)
+        and (
+            conv.stride[0] == 1
+            if multiplied
+            else conv.stride[0] in STRIDES and conv.out_channels == conv.groups
+        )
     )

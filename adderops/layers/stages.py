@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from adderops import backends
 from adderops.layers import fusible
-from adderops.ops.ghost import PRECISION, ghost
+from adderops.ops.ghost import PRECISION, call_ghost
 
 _NO_NORM = (None, None, None, None, 0.0, False)
 
@@ -63,7 +63,7 @@ def fused(
     inside = (
         inside and residual is not None and residual.shape == (input.shape[0], channels, *input.shape[2:])
     )
-    output, mean1, var1, mean2, var2 = ghost(
+    output, mean1, var1, mean2, var2 = call_ghost(
         input,
         weight,
         residual if inside else None,

@@ -24,6 +24,7 @@ from adderops.backends.ghost_interface import (
 )
 from adderops.backends.reference.ghost import formula
 from adderops.ops import layout
+from adderops.ops.dispatch import is_plain
 
 # The dtype of the parameters and of the arithmetic, for each dtype of the maps.
 PRECISION = {
@@ -225,7 +226,10 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         if torch.is_grad_enabled():
             found = _differentiable_gradient(arguments, places)
         else:
-            found = dict(zip(_DIFFERENTIABLE, ghost_grad(*arguments), strict=True))
+            gradients = (
+                _gradient(False, *arguments) if is_plain(_tensors(arguments)) else ghost_grad(*arguments)
+            )
+            found = dict(zip(_DIFFERENTIABLE, gradients, strict=True))
         for place in places:
             results[place] = found[place]
     results[2] = grad if needs[2] else None
@@ -240,6 +244,30 @@ def _differentiable_gradient(arguments: Sequence[Any], places: Sequence[int]) ->
     output, *_ = formula(args[0], args[1], None, Norm(*args[3:9]), Norm(*args[9:15]), geometry, channels)
     found = torch.autograd.grad(output, [args[place] for place in places], args[2], create_graph=True)
     return dict(zip(places, found, strict=True))
+
+
+class _Ghost(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        results = _forward(False, *arguments)
+        _save(ctx, arguments, results)
+        return results
+
+    backward = staticmethod(_backward)
+
+
+def _tensors(arguments: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    return *arguments[:7], *arguments[9:13]
+
+
+def call_ghost(*arguments: Any) -> tuple[Tensor, ...]:
+    """`ghost`, around the dispatcher where that would add nothing but its cost."""
+    tensors = _tensors(arguments)
+    if not is_plain(tensors):
+        return ghost(*arguments)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        return _Ghost.apply(*arguments)
+    return _forward(False, *arguments)
 
 
 for _operator, _implementation in ((ghost, _forward), (ghost_grad, _gradient)):

@@ -175,9 +175,12 @@ private:
     for (int64_t filter = 0; filter < cheap_.multiplier; ++filter) {
       const Strip<T> grad(grad_, n, cheap_.cheap_output(block, filter), sources, out_width, kRead,
                           space.staging[3]);
-      V flipped[kMaxKernel * kMaxKernel], tap_sums[kMaxKernel * kMaxKernel];
-      std::reverse_copy(cheap_.weights(block, filter), cheap_.weights(block, filter) + taps, flipped);
-      std::fill_n(tap_sums, taps, V{});
+      V tap_sums[kMaxKernel * kMaxKernel];
+      alignas(V) T flipped[kMaxKernel * kMaxKernel * kLanes<T>];
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        store(flipped + (taps - 1 - tap) * kLanes<T>, load(cheap_.weights(block, filter) + tap * kLanes<T>));
+        tap_sums[tap] = opaque(V{});
+      }
       Convolver<T> convolver(cheap_, block, filter, sources.begin, space);
       for (int64_t spot = rows.begin - padding; spot < rows.end + padding; ++spot) {
         const bool inside = spot >= 0 && spot < cheap_.input[2] && !(spot & shift);

@@ -24,22 +24,25 @@ template <class T> void Cheap<T>::pack_weights(const T *weight) const {
   for (int64_t block = 0; block < blocks(); ++block)
     for (int64_t filter = 0; filter < multiplier; ++filter) {
       const Lanes lanes = cheap(block, filter);
-      gather(weight + lanes.first * taps(), lanes.step * taps(), 1, lanes.count, taps(),
-             weights(block, filter));
+      Vec<T> turned[kMaxKernel * kMaxKernel];
+      gather(weight + lanes.first * taps(), lanes.step * taps(), 1, lanes.count, taps(), turned);
+      std::memcpy(weights(block, filter), turned, taps() * kVectorBytes);
     }
 }
 
 template <class T> void Cheap<T>::pack_norm(int which, const adderops_norm &norm) const {
-  const auto affine = [&](Lanes lanes) {
-    const V scale = inverse_deviation<T>(norm, lanes, eps[which]) * read_lanes<T>(norm.weight, lanes, 1);
-    return Affine<T>{read_lanes<T>(norm.mean, lanes), scale, read_lanes<T>(norm.bias, lanes)};
+  const auto pack = [&](Lanes lanes, T *to) {
+    store(to, read_lanes<T>(norm.mean, lanes));
+    store(to + kLanes<T>,
+          inverse_deviation<T>(norm, lanes, eps[which]) * read_lanes<T>(norm.weight, lanes, 1));
+    store(to + 2 * kLanes<T>, read_lanes<T>(norm.bias, lanes));
   };
   for (int64_t block = 0; block < blocks(); ++block)
     if (which == 0)
-      first(block) = affine(primary(block));
+      pack(primary(block), packed_ + block * block_size());
     else
       for (int64_t filter = 0; filter < multiplier; ++filter)
-        second(block, filter) = affine(cheap(block, filter));
+        pack(cheap(block, filter), weights(block, filter) - kAffine);
 }
 
 template <class T>

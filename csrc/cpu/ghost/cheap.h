@@ -23,24 +23,20 @@ template <class T> struct Affine {
 // second norm and the taps.
 template <class T> class Cheap : public adderops_ghost {
 public:
-  using V = Vec<T>;
-
-  Cheap(const adderops_ghost &geometry, V *packed) : adderops_ghost(geometry), packed_(packed) {}
+  Cheap(const adderops_ghost &geometry, T *packed) : adderops_ghost(geometry), packed_(packed) {}
   Cheap(const adderops_ghost &geometry, Scratch &scratch)
-      : adderops_ghost(geometry), packed_(scratch.get<V>(packed_size())) {}
+      : adderops_ghost(geometry), packed_(scratch.get<T>(packed_size())) {}
 
   int64_t blocks() const { return ceil_div(input[1], kLanes<T>); }
   int64_t taps() const { return kernel[0] * kernel[1]; }
   int64_t packed_size() const { return blocks() * block_size(); }
 
-  Affine<T> &first(int64_t block) const {
-    return *reinterpret_cast<Affine<T> *>(packed_ + block * block_size());
+  ADDEROPS_INLINE Affine<T> first(int64_t block) const { return affine(packed_ + block * block_size()); }
+  ADDEROPS_INLINE Affine<T> second(int64_t block, int64_t filter) const {
+    return affine(weights(block, filter) - kAffine);
   }
-  Affine<T> &second(int64_t block, int64_t filter) const {
-    return *reinterpret_cast<Affine<T> *>(weights(block, filter) - kAffine);
-  }
-  V *weights(int64_t block, int64_t filter) const {
-    return packed_ + block * block_size() + 2 * kAffine + filter * (kAffine + taps());
+  T *weights(int64_t block, int64_t filter) const {
+    return packed_ + block * block_size() + 2 * kAffine + filter * (kAffine + taps() * kLanes<T>);
   }
 
   // Among the input's channels, the cheap channels, and the output's channels.
@@ -67,9 +63,12 @@ public:
   void pack_norm(int which, const adderops_norm &norm) const;
 
 private:
-  static constexpr int64_t kAffine = 3;
-  int64_t block_size() const { return kAffine + multiplier * (kAffine + taps()); }
-  V *packed_;
+  static constexpr int64_t kAffine = 3 * kLanes<T>;
+  ADDEROPS_INLINE static Affine<T> affine(const T *from) {
+    return {load(from), load(from + kLanes<T>), load(from + 2 * kLanes<T>)};
+  }
+  int64_t block_size() const { return kAffine + multiplier * (kAffine + taps() * kLanes<T>); }
+  T *packed_;
 };
 
 struct Tile {
@@ -111,7 +110,7 @@ public:
 private:
   const Cheap<T> &cheap_;
   Workspace<T> &space_;
-  const V *weights_;
+  const T *weights_;
   int64_t next_;
 };
 

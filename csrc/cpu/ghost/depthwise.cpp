@@ -20,7 +20,7 @@ ADDEROPS_INLINE void each_term(const V *input, const Term &term) {
 }
 
 template <class V, int Width, int Stride>
-void convolve(const V *const *window, int64_t height, const V *taps, int64_t width, V *row) {
+void convolve(const V *const *window, int64_t height, const Scalar<V> *taps, int64_t width, V *row) {
   for (int64_t w = 0; w < width; w += kRowTile) {
     V sums[kRowTile];
     ADDEROPS_UNROLL
@@ -29,7 +29,10 @@ void convolve(const V *const *window, int64_t height, const V *taps, int64_t wid
     for (int64_t i = 0; i < height; ++i) {
       if (!window[i])
         continue;
-      const V *weights = taps + i * Width;
+      V weights[Width];
+      ADDEROPS_UNROLL
+      for (int tap = 0; tap < Width; ++tap)
+        weights[tap] = load(taps + (i * Width + tap) * kLanes<Scalar<V>>);
       each_term<Width, Stride, kRowTile>(
           window[i] + w * Stride, [&](int pixel, int tap, V value) { sums[pixel] += value * weights[tap]; });
     }

@@ -45,7 +45,7 @@ private:
 template <class T> struct RowKernels {
   using V = Vec<T>;
   // row[w] = sum over i, j of window[i][w * stride + j] * taps[i][j]
-  void (*convolve)(const V *const *window, int64_t height, const V *taps, int64_t width, V *row);
+  void (*convolve)(const V *const *window, int64_t height, const T *taps, int64_t width, V *row);
   // taps[i][j] += sum over w of window[i][w * stride + j] * row[w], where `row` ends in zeros
   void (*correlate)(const V *const *window, int64_t height, const V *row, int64_t width, V *taps);
 
