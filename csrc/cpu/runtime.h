@@ -32,11 +32,12 @@ inline Range part(int64_t size, int64_t parts, int64_t index, int64_t unit = 1) 
 // fresh allocation; kernels size their requests to the caches, so it stays small.
 class Scratch {
 public:
-  // Invalidates what an earlier call returned.
+  // Keeps the contents only if asked for the same size again.
   template <class T> T *get(int64_t count) {
     const size_t bytes = count * sizeof(T);
 #ifdef __SANITIZE_ADDRESS__
-    capacity_ = 0; // an exact fit, so that overruns show
+    if (bytes != capacity_)
+      data_.reset(); // an exact fit, so that overruns show
 #endif
     if (bytes > capacity_ || !data_) {
       data_.reset();

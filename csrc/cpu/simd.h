@@ -170,6 +170,12 @@ template <class V> ADDEROPS_INLINE V opaque(V value) {
   return value;
 }
 
+// Keeps a pointer whole, so that loads near it use constant displacements rather than an index register each.
+template <class T> ADDEROPS_INLINE T *opaque(T *pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 namespace detail {
 
 // Pairs up blocks of `Width` lanes: `a` keeps the even blocks of both and `b` the odd ones.

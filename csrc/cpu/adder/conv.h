@@ -18,6 +18,7 @@ struct Image {
         channel_stride(l.strides[1]), stride{l.strides[2], l.strides[3]} {}
 
   int64_t pixels() const { return size[0] * size[1]; }
+  int64_t elements(int64_t batch) const { return batch * channels * pixels(); }
   bool channels_last() const { return channels > 1 && channel_stride == 1; }
   int64_t offset(int64_t n, int64_t row, int64_t column) const {
     return n * batch_stride + row * stride[0] + column * stride[1];
@@ -35,6 +36,8 @@ struct Conv {
         padding{p.padding[0], p.padding[1]}, dilation{p.dilation[0], p.dilation[1]}, batch(p.input.sizes[0]),
         groups(p.groups), in_channels(weight.channels), out_channels(output.channels / groups),
         window(weight.channels * weight.pixels()) {
+    if (one_window())
+      flatten_window();
     // Kernels run along rows, so make rows as long as the layer allows.
     if (input.size[1] == 1 && output.size[1] == 1)
       swap_axes();
@@ -48,6 +51,22 @@ struct Conv {
 private:
   bool pointwise(int axis) const {
     return weight.size[axis] == 1 && stride[axis] == 1 && input.size[axis] == output.size[axis];
+  }
+
+  // Whether each filter covers a whole unpadded image, in the same order.
+  bool one_window() const {
+    const auto covers = [&](int axis) {
+      return weight.size[axis] == input.size[axis] && output.size[axis] == 1 && padding[axis] == 0 &&
+             (weight.size[axis] == 1 || (dilation[axis] == 1 && weight.stride[axis] == input.stride[axis]));
+    };
+    return covers(0) && covers(1) && (groups == 1 || !input.channels_last());
+  }
+
+  // Such a layer is a linear one, whose input gradient has no taps that miss the output.
+  void flatten_window() {
+    for (Image *image : {&input, &weight})
+      image->channels *= image->pixels(), image->channel_stride = image->size[0] = image->size[1] = 1;
+    in_channels = window;
   }
 
   void swap_axes() {

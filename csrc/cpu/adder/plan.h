@@ -1,4 +1,4 @@
-// Cuts a pass into tasks: tiles of target pixels times blocks of target channels.
+// Cuts a pass into tiles of target pixels and blocks of target channels.
 #pragma once
 
 #include "planes.h"
@@ -14,13 +14,15 @@ struct Block {
 };
 
 struct Workload {
-  const Axis &rows, &columns;
-  int64_t images, groups, source_channels, target_channels; // channels of one group
+  const Stencil &stencil;
+  int64_t images, groups;
   int64_t element_size, threads;
-  double term_cycles;             // for a vector of terms
-  int64_t max_slices = INT64_MAX; // how many tasks may share one block's pixels
+  double term_cycles;     // for a vector of terms
+  int64_t target_buffers; // tensors that are packed as the targets are
+  int64_t max_slices;
 };
 
+// A task is one block over one slice of the tiles.
 class Plan {
 public:
   explicit Plan(const Workload &work);
@@ -30,17 +32,18 @@ public:
   Box box(int64_t tile) const;
   Block block(int64_t index) const;
 
-  bool share_rows, share_columns; // see Planes
-  int64_t threads;
-  int64_t chunk;  // source channels of one group that are packed at a time
-  int64_t bundle; // groups that are packed at a time; more than one only if they fit whole
+  int64_t source_channels, target_channels; // of one group
+  int64_t threads, slices = 1;
+  bool share_rows = false, share_columns = false; // see Planes
+  int64_t chunk = 1;                              // source channels of one group that are packed at a time
+  int64_t bundle = 1; // groups that are packed at a time; more than one only if they fit whole
 
 private:
-  void cut_pixels(const Workload &work, const Planes &columns, int64_t cells);
+  void cut_pixels(const Planes &rows, const Planes &columns, int64_t cells);
   double cut_channels(const Workload &work, const Planes &rows, const Planes &columns);
 
-  int64_t sizes_[3], parts_[3]; // images, rows, columns
-  int64_t groups_, group_parts_, channels_, channel_parts_, lanes_;
+  int64_t sizes_[3], parts_[3] = {}; // images, rows, columns
+  int64_t groups_, lanes_, group_parts_ = 1, channel_parts_ = 1;
 };
 
 } // namespace adderops

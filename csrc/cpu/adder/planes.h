@@ -12,40 +12,62 @@ struct Planes {
   struct Plane {
     int64_t offset, halo;
   };
-  struct Tap {
-    int64_t plane, shift, weight;
+  struct Place {
+    int64_t plane, shift;
   };
-  const Axis *axis;
-  std::vector<Plane> planes;
-  std::vector<Tap> taps;
-  int64_t halo = 0;
+  const Axis &axis;
+  const bool shared;
+  std::vector<Plane> planes; // by ascending offset
+  int64_t taps = 0, halo = 0;
 
-  Planes(const Axis &of, bool share) : axis(&of) {
-    planes.reserve(of.taps.size()), taps.reserve(of.taps.size());
-    for (const Axis::Tap &tap : of.taps) {
-      const auto fits = [&](const Plane &p) { return (tap.offset - p.offset) % of.source_step == 0; };
-      auto plane = share ? std::ranges::find_if(planes, fits) : planes.end();
-      if (plane == planes.end())
-        plane = planes.insert(plane, {tap.offset, 0});
-      plane->halo = (tap.offset - plane->offset) / of.source_step;
-      halo = std::max(halo, plane->halo);
-      taps.push_back({plane - planes.begin(), plane->halo, tap.weight});
+  Planes(const Axis &of, bool share) : axis(of), shared(share) {
+    std::vector<int64_t> offsets;
+    for (const Axis::Phase &phase : axis.phases)
+      for (const Axis::Tap &tap : phase.taps)
+        offsets.push_back(tap.offset);
+    std::ranges::sort(offsets);
+    taps = offsets.size();
+    for (const int64_t offset : offsets) {
+      const Place place = find(offset);
+      if (place.plane == std::ssize(planes))
+        planes.push_back({offset, 0});
+      planes[place.plane].halo = place.shift;
+      halo = std::max(halo, place.shift);
     }
+  }
+
+  Place find(int64_t offset) const {
+    if (!shared)
+      return {std::ranges::lower_bound(planes, offset, {}, &Plane::offset) - planes.begin(), 0};
+    const auto plane = std::ranges::find_if(
+        planes, [&](const Plane &p) { return (offset - p.offset) % axis.source_step == 0; });
+    return {plane - planes.begin(), plane == planes.end() ? 0 : (offset - plane->offset) / axis.source_step};
   }
 
   // The cells of a plane that hold pixels rather than padding.
   Range filled(const Plane &plane, Range targets) const {
-    return axis->inside(plane.offset, targets.begin, targets.size() + plane.halo);
+    return axis.inside(plane.offset, targets.begin, targets.size() + plane.halo);
   }
 
   // The distance between lines. Padding at the end of one doubles as padding at the start of the next.
   int64_t pitch(Range targets) const {
     int64_t pitch = targets.size();
     for (const Plane &plane : planes)
-      if (plane.halo > 0)
-        if (const Range cells = filled(plane, targets); cells.size() > 0)
+      if (plane.halo > 0) {
+        const Range cells = filled(plane, targets);
+        if (cells.size() > 0)
           pitch = std::max({pitch, cells.end, targets.size() + plane.halo - cells.begin});
+      }
     return pitch;
+  }
+
+  // The source pixels that a range of targets reads, and those between them.
+  Range source_pixels(Range targets) const {
+    const int64_t step = axis.source_step;
+    return {std::max<int64_t>(0, targets.begin * step + planes.front().offset),
+            std::min(axis.sources, (targets.end - 1) * step +
+                                       std::max(planes.back().offset, planes.front().offset + halo * step) +
+                                       1)};
   }
 };
 

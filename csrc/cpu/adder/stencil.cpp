@@ -1,32 +1,47 @@
 #include "stencil.h"
 
 namespace adderops {
+namespace {
+
+// Output o reads input o * stride + reach.
+int64_t reach(const Conv &conv, int axis, int64_t tap) {
+  return tap * conv.dilation[axis] - conv.padding[axis];
+}
 
 Axis output_axis(const Conv &conv, int axis) {
-  Axis result{{}, conv.output.size[axis], 0, 1, conv.input.size[axis], conv.stride[axis]};
-  result.taps.reserve(conv.weight.size[axis]);
+  Axis result{{}, conv.output.size[axis], 1, conv.input.size[axis], conv.stride[axis]};
+  auto &taps = result.phases.emplace_back(Axis::Phase{0, result.targets, {}}).taps;
+  taps.reserve(conv.weight.size[axis]);
   for (int64_t t = 0; t < conv.weight.size[axis]; ++t)
-    result.taps.push_back({t * conv.dilation[axis] - conv.padding[axis], t * conv.weight.stride[axis]});
+    taps.push_back({reach(conv, axis, t), t * conv.weight.stride[axis]});
   return result;
 }
 
-std::vector<Axis> input_phases(const Conv &conv, int axis) {
+// Input first + i * stride is read by output i + (first - reach) / stride.
+Axis input_axis(const Conv &conv, int axis) {
   const int64_t stride = conv.stride[axis], size = conv.input.size[axis];
-  std::vector<Axis> phases;
-  // Output o reads input o * stride + reach, so input first + i * stride is read by output
-  // i + (first - reach) / stride.
-  for (int64_t t = conv.weight.size[axis] - 1; t >= 0; --t) {
-    const int64_t reach = t * conv.dilation[axis] - conv.padding[axis];
-    const int64_t first = (reach % stride + stride) % stride;
+  Axis result{{}, 0, stride, conv.output.size[axis], 1};
+  for (int64_t t = 0; t < conv.weight.size[axis]; ++t) {
+    const int64_t first = (reach(conv, axis, t) % stride + stride) % stride;
     if (first >= size)
       continue;
-    auto phase = std::ranges::find(phases, first, &Axis::target_first);
-    if (phase == phases.end())
-      phase = phases.insert(phase,
-                            {{}, ceil_div(size - first, stride), first, stride, conv.output.size[axis], 1});
-    phase->taps.push_back({(first - reach) / stride, t * conv.weight.stride[axis]});
+    auto phase = std::ranges::find(result.phases, first, &Axis::Phase::first);
+    if (phase == result.phases.end())
+      phase = result.phases.insert(phase, {first, ceil_div(size - first, stride), {}});
+    phase->taps.push_back({(first - reach(conv, axis, t)) / stride, t * conv.weight.stride[axis]});
+    result.targets = std::max(result.targets, phase->targets);
   }
-  return phases;
+  return result;
+}
+
+} // namespace
+
+Stencil Stencil::of_output(const Conv &conv) {
+  return {output_axis(conv, 0), output_axis(conv, 1), conv.input, conv.output};
+}
+
+Stencil Stencil::of_input(const Conv &conv) {
+  return {input_axis(conv, 0), input_axis(conv, 1), conv.output, conv.input};
 }
 
 } // namespace adderops

@@ -1,7 +1,7 @@
 // Which source pixels each target pixel reads, in the one form that all three passes share.
 //
 // The forward pass and the weight gradient have the output as target and the input as source. The input
-// gradient has them the other way round, and splits its target by phase: the pixels `stride` apart, which
+// gradient has them the other way round, and splits its target into phases: the pixels `stride` apart, which
 // all use the same taps.
 #pragma once
 
@@ -11,15 +11,21 @@
 
 namespace adderops {
 
-// Along one axis, target i is pixel `target_first + i * target_step`, and its tap t reads source pixel
-// `i * source_step + taps[t].offset`, or zero outside the source.
+// Along one axis, target i of a phase is pixel `first + i * target_step`. Each of its taps reads source pixel
+// `i * source_step + offset`, or zero outside the source.
 struct Axis {
   struct Tap {
     int64_t offset, weight; // `weight` is an offset into the filter
   };
-  std::vector<Tap> taps; // by ascending offset
-  int64_t targets, target_first, target_step;
-  int64_t sources, source_step;
+  struct Phase {
+    int64_t first, targets;
+    std::vector<Tap> taps;
+  };
+  std::vector<Phase> phases; // those that have both pixels and taps
+  int64_t targets;           // of the longest phase
+  int64_t target_step, sources, source_step;
+
+  int64_t target(const Phase &phase, int64_t i) const { return phase.first + i * target_step; }
 
   // Which of `count` targets from `first` on read inside the source at `offset`, counted from `first`.
   Range inside(int64_t offset, int64_t first, int64_t count) const {
@@ -31,22 +37,24 @@ struct Axis {
   }
 };
 
-Axis output_axis(const Conv &conv, int axis);
+struct Stencil {
+  const Axis rows, columns;
+  const Image &source, &target;
 
-// The phases that have both pixels and taps.
-std::vector<Axis> input_phases(const Conv &conv, int axis);
+  static Stencil of_output(const Conv &conv);
+  static Stencil of_input(const Conv &conv);
 
-// Zeroes the input gradient if some of its pixels belong to none of the phases.
-template <class T>
-void clear_if_uncovered(const Call<T> &call, const std::vector<Axis> &rows,
-                        const std::vector<Axis> &columns) {
+  bool empty() const { return rows.phases.empty() || columns.phases.empty(); }
+};
+
+// Zeroes the input gradient if some of its pixels belong to no phase.
+template <class T> void clear_if_uncovered(const Call<T> &call, const Stencil &stencil) {
   const Conv &conv = call.conv;
-  if (std::ssize(rows) == std::min(conv.stride[0], conv.input.size[0]) &&
-      std::ssize(columns) == std::min(conv.stride[1], conv.input.size[1]))
+  if (std::ssize(stencil.rows.phases) == std::min(conv.stride[0], conv.input.size[0]) &&
+      std::ssize(stencil.columns.phases) == std::min(conv.stride[1], conv.input.size[1]))
     return;
   constexpr int64_t kElementsPerTask = 1 << 16;
-  const int64_t size = conv.batch * conv.input.channels * conv.input.pixels();
-  const int64_t tasks = ceil_div(size, kElementsPerTask);
+  const int64_t size = conv.input.elements(conv.batch), tasks = ceil_div(size, kElementsPerTask);
   parallel_tasks(call.runtime, tasks, tasks, [&](int64_t task) {
     const Range range = part(size, tasks, task);
     std::fill_n(call.result + range.begin, range.size(), T(0));

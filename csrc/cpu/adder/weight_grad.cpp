@@ -4,8 +4,8 @@
 // tile's vectors, and then sums its lanes. Each slice of the tiles has its own copy of dw, and the copies are
 // added in a fixed order.
 #include "filters.h"
+#include "sweep.h"
 #include "terms.h"
-#include "tile.h"
 
 namespace adderops {
 namespace {
@@ -17,107 +17,108 @@ constexpr int64_t kCopyElements = 1 << 20;
 struct Expanded {};
 
 template <class Slope> constexpr bool kIsExpanded = std::is_same_v<Slope, Expanded>;
-template <class Slope> constexpr int kTileRows = kRegisters == 32 ? (kIsExpanded<Slope> ? 6 : 4) : 4;
-template <class Slope>
-constexpr int kTileSteps = kRegisters == 32 ? (kIsExpanded<Slope> ? 4 : 3) : (kIsExpanded<Slope> ? 3 : 2);
+constexpr int kTileSteps = 4;
+template <class Slope> constexpr int kTileRows = (kIsExpanded<Slope> ? 6 : 3) * kRegisters / 32;
 
-template <class T> struct Product {
-  const T *cells, *g, *g_sums;
-  int64_t g_stride, vectors;
-  const T *weight;
+template <class T> struct Operands {
+  const T *weight, *g_sums;
   T *out; // laid out as `weight` is
-  int64_t filter_stride;
-  bool first; // overwrite `out` rather than add to it
 };
 
 template <class Slope, int R, int S, class T>
-__attribute__((noinline)) void register_tile(const Product<T> &p, int64_t row, const Step *steps) {
+__attribute__((noinline)) void register_tile(const Chunk<T> &chunk, const Operands<T> &in, int64_t row,
+                                             const Step *steps) {
   constexpr int L = kLanes<T>;
+  const int64_t cells = chunk.tile.vectors * L, filter_stride = chunk.weight_stride;
+  chunk.ahead.advance(R * S * chunk.tile.vectors);
   [[maybe_unused]] const Slope slope{};
-  const T *weight = p.weight + row * p.filter_stride, *g_rows[R], *x_rows[S];
   [[maybe_unused]] Vec<T> w[R][S];
+  const T *weight = in.weight + row * filter_stride, *g_rows[R], *x_rows[S];
   ADDEROPS_UNROLL
   for (int r = 0; r < R; ++r) {
-    g_rows[r] = p.g + (row + r) * p.g_stride;
+    g_rows[r] = chunk.operand + (row + r) * chunk.stride;
     ADDEROPS_UNROLL
     for (int s = 0; s < S; ++s) {
-      x_rows[s] = p.cells + steps[s].cell;
-      w[r][s] = splat(weight[r * p.filter_stride + steps[s].weight]);
+      x_rows[s] = chunk.cells + steps[s].cell;
+      w[r][s] = splat(weight[r * filter_stride + steps[s].weight]);
     }
   }
   Vec<T> sums[ceil_div(R * S, L)][L] = {};
   int64_t cell = 0;
   do {
-    Vec<T> x[S];
+    // The shorter side stays in registers while the longer one passes.
+    constexpr bool kHoldX = S <= R;
+    Vec<T> held[kHoldX ? S : R];
     ADDEROPS_UNROLL
-    for (int s = 0; s < S; ++s)
-      x[s] = opaque(load(x_rows[s] + cell));
+    for (int i = 0; i < (kHoldX ? S : R); ++i)
+      held[i] = opaque(load((kHoldX ? x_rows : g_rows)[i] + cell));
     ADDEROPS_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const Vec<T> g = opaque(load(g_rows[r] + cell));
+    for (int j = 0; j < (kHoldX ? R : S); ++j) {
+      const Vec<T> passing = opaque(load((kHoldX ? g_rows : x_rows)[j] + cell));
       ADDEROPS_UNROLL
-      for (int s = 0; s < S; ++s) {
+      for (int i = 0; i < (kHoldX ? S : R); ++i) {
+        const int r = kHoldX ? j : i, s = kHoldX ? i : j;
+        const Vec<T> x = kHoldX ? held[i] : passing, g = kHoldX ? passing : held[i];
         Vec<T> &sum = sums[(r * S + s) / L][(r * S + s) % L];
         if constexpr (kIsExpanded<Slope>)
-          sum += g * x[s];
+          sum += g * x;
         else
-          sum += g * slope(x[s] - w[r][s]);
+          sum += g * slope(x - w[r][s]);
       }
     }
-  } while ((cell += L) < p.vectors * L);
+  } while ((cell += L) < cells);
   T totals[round_up(R * S, L)];
   ADDEROPS_UNROLL
   for (int i = 0; i < R * S; i += L)
     store(totals + i, sum_each(sums[i / L]));
-  T *out = p.out + row * p.filter_stride;
-  ADDEROPS_UNROLL
-  for (int r = 0; r < R; ++r) {
+
+  // Adds `N` totals from step `s` on, which are neighbours in the weight.
+  const auto add = [&]<int N>(Int<N>, int s) {
     ADDEROPS_UNROLL
-    for (int s = 0; s < S; ++s) {
-      const int64_t at = r * p.filter_stride + steps[s].weight;
-      const T total = totals[r * S + s] - (kIsExpanded<Slope> ? weight[at] * p.g_sums[row + r] : 0);
-      out[at] = p.first ? total : out[at] + total;
+    for (int r = 0; r < R; ++r) {
+      T *out = in.out + (row + r) * filter_stride + steps[s].weight;
+      Vec<T, N> total = load<T, N>(totals + r * S + s);
+      if constexpr (kIsExpanded<Slope>)
+        total -= load<T, N>(weight + r * filter_stride + steps[s].weight) * in.g_sums[row + r];
+      store(out, chunk.first_tile ? total : load<T, N>(out) + total);
     }
-  }
+  };
+  bool neighbours = true;
+  ADDEROPS_UNROLL
+  for (int s = 1; s < S; ++s)
+    neighbours &= steps[s].weight == steps[0].weight + s;
+  if (neighbours)
+    add(Int<S>{}, 0);
+  else
+    for (int s = 0; s < S; ++s)
+      add(Int<1>{}, s);
 }
 
-template <class Slope, class T>
-void run_tile(const Call<T> &call, const Plan &plan, const Block &block, Tile<T> &tile, T *out, bool first) {
-  const Conv &conv = call.conv;
-  const int64_t stride = tile.target_map.stride();
-  T *g = nullptr, *g_sums = nullptr;
-  tile.sweep(
-      plan, block, call.input, conv.in_channels, conv.out_channels,
-      [&](Range targets) {
-        g = tile.scratch[0].template get<T>(targets.size() * (stride + 1)),
-        g_sums = g + targets.size() * stride;
-        tile.target_map.pack(call.operand + targets.begin * conv.output.channel_stride, targets.size(), g);
-        for (int64_t k = 0; kIsExpanded<Slope> && k < targets.size(); ++k) {
-          Vec<T> total{};
-          for (int64_t v = 0; v < tile.vectors; ++v)
-            total += load(g + k * stride + v * kLanes<T>);
-          g_sums[k] = sum(total);
-        }
-      },
-      [&](const Chunk<T> &chunk) {
-        const int64_t at = (chunk.group * conv.out_channels + block.channels.begin) * conv.window +
-                           chunk.sources.begin * conv.weight.channel_stride;
-        const Product<T> p{chunk.cells,
-                           g + chunk.target * stride,
-                           g_sums + chunk.target,
-                           stride,
-                           tile.vectors,
-                           call.weight + at,
-                           out + at,
-                           conv.window,
-                           first};
-        in_blocks<kTileRows<Slope>, 4, 2, 1>(block.channels.size(), [&](auto height, int64_t row) {
-          in_blocks<kTileSteps<Slope>, 1>(chunk.steps.size(), [&](auto width, int64_t step) {
-            register_tile<Slope, height, width>(p, row, &chunk.steps[step]);
-          });
-        });
-      },
-      [](Range) {});
+template <class T> const T *sum_gradients(const Chunk<T> &chunk) {
+  T *sums = chunk.scratch.template get<T>(chunk.rows);
+  for (int64_t first = 0; chunk.sources.begin == 0 && first < chunk.rows; first += kLanes<T>) {
+    const int64_t count = std::min<int64_t>(kLanes<T>, chunk.rows - first);
+    Vec<T> totals[kLanes<T>] = {};
+    for (int64_t v = 0; v < chunk.tile.vectors; ++v) {
+      ADDEROPS_UNROLL
+      for (int r = 0; r < kLanes<T>; ++r)
+        if (r < count)
+          totals[r] += load(chunk.operand + (first + r) * chunk.stride + v * kLanes<T>);
+    }
+    store_first(sums + first, sum_each(totals), count);
+  }
+  return sums;
+}
+
+template <class Slope, class T> void add_chunk(const Chunk<T> &chunk, const T *weight, T *out) {
+  const Operands<T> in{weight + chunk.weight, kIsExpanded<Slope> ? sum_gradients(chunk) : nullptr,
+                       out + chunk.weight};
+  constexpr int kRows = kTileRows<Slope>;
+  in_blocks<kRows, std::min(kRows, 4), std::min(kRows, 2), 1>(chunk.rows, [&](auto height, int64_t row) {
+    in_blocks<kTileSteps, 1>(chunk.steps.size(), [&](auto width, int64_t step) {
+      register_tile<Slope, height, width>(chunk, in, row, &chunk.steps[step]);
+    });
+  });
 }
 
 } // namespace
@@ -125,36 +126,25 @@ void run_tile(const Call<T> &call, const Plan &plan, const Block &block, Tile<T>
 template <class T> void PixelLanes<T>::weight_grad(const Call<T> &call) {
   const Conv &conv = call.conv;
   const bool expanded = !call.sign && !filter_sums_if_expandable(call).empty();
-  const int64_t size = conv.output.channels * conv.window,
-                threads = call.threads(1 + 4.0 / conv.out_channels);
-  const int64_t max_slices = std::clamp(kCopyElements / size / threads, int64_t(0), int64_t(8)) * threads;
-  const Axis y = output_axis(conv, 0), x = output_axis(conv, 1);
-  const Plan plan({y, x, conv.batch, conv.groups, conv.in_channels, conv.out_channels, sizeof(T), threads,
-                   expanded ? 0.5 : 0.8, std::max<int64_t>(max_slices, 1)});
-  const Planes rows(y, plan.share_rows), columns(x, plan.share_columns);
-  const int64_t slices = std::clamp(max_slices, int64_t(1), plan.tiles());
+  const int64_t size = conv.output.channels * conv.window;
+  const Stencil stencil = Stencil::of_output(conv);
+  const Sweep<T> sweep(
+      {call, stencil, call.input, call.operand, nullptr, expanded ? 0.5 : 0.8, 1 + kCopyElements / size});
   thread_local Scratch memory;
-  T *copies = memory.get<T>((slices - 1) * size);
-  parallel_tasks(call.runtime, threads, slices * plan.blocks(), [&](int64_t task) {
-    const Block block = plan.block(task / slices);
-    const int64_t slice = task % slices;
-    const Range tiles = part(plan.tiles(), slices, slice);
-    T *out = slice ? copies + (slice - 1) * size : call.result;
-    Tile<T> &tile = Tile<T>::of_this_thread();
-    for (int64_t t = tiles.begin; t < tiles.end; ++t) {
-      tile.lay_out(plan, plan.box(t), rows, columns, conv.input, conv.output, conv.weight.channel_stride);
-      const auto run = [&]<class Slope>(Slope) {
-        run_tile<Slope>(call, plan, block, tile, out, t == tiles.begin);
-      };
-      expanded ? run(Expanded{}) : with_slope<Identity, T>(call.sign, run);
-    }
-  });
-  const int64_t tasks = ceil_div((slices - 1) * size, kCopyElements / 16);
-  parallel_tasks(call.runtime, threads, tasks, [&](int64_t task) {
+  const int64_t spare = (sweep.slices() - 1) * size;
+  T *copies = memory.get<T>(spare);
+  const auto run = [&]<class Slope>(Slope) {
+    sweep.run([&](const Chunk<T> &chunk) {
+      add_chunk<Slope>(chunk, call.weight, chunk.slice ? copies + (chunk.slice - 1) * size : call.result);
+    });
+  };
+  expanded ? run(Expanded{}) : with_slope<Identity, T>(call.sign, run);
+  const int64_t tasks = ceil_div(spare, kCopyElements / 16);
+  parallel_tasks(call.runtime, tasks, tasks, [&](int64_t task) {
     const Range range = part(size, tasks, task, kLanes<T>);
-    for (const T *copy = copies; copy < copies + (slices - 1) * size; copy += size)
+    for (int64_t copy = 0; copy < spare; copy += size)
       for (int64_t i = range.begin; i < range.end; ++i)
-        call.result[i] += copy[i];
+        call.result[i] += copies[copy + i];
   });
 }
 

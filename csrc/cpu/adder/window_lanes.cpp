@@ -3,6 +3,7 @@
 // windows unfolded into that order.
 #include <vector>
 
+#include "blocks.h"
 #include "conv.h"
 #include "terms.h"
 

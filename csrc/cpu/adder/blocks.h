@@ -1,0 +1,17 @@
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace adderops {
+
+// Covers [0, count) with blocks of the given descending sizes, the last of which is 1, by calling
+// body(Int<size>, first index). Register tiles need their sizes at compile time.
+template <int Size, int... Smaller, class Body>
+ADDEROPS_INLINE void in_blocks(int64_t count, const Body &body, int64_t first = 0) {
+  for (; count - first >= Size; first += Size)
+    body(Int<Size>{}, first);
+  if constexpr (sizeof...(Smaller) > 0)
+    in_blocks<Smaller...>(count, body, first);
+}
+
+} // namespace adderops
