@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -31,3 +32,17 @@ def device(request):
     """For the marks of placements.py. A backend's own test module defines this fixture anew."""
     with placements.placed(request.param) as device:
         yield device
+
+
+@pytest.fixture(scope="session")
+def cifar10(data):
+    """`cifar10(count)` gives the first test images, normalised as for the authors' checkpoint, and labels."""
+    with np.load(data / "cifar10_test.npz") as file:
+        images, labels = torch.tensor(file["images"]), torch.tensor(file["labels"]).long()
+
+    def first(count, dtype=torch.float32):
+        mean = torch.tensor([0.4914, 0.4822, 0.4465], dtype=dtype)
+        std = torch.tensor([0.2023, 0.1994, 0.2010], dtype=dtype)
+        return ((images[:count].to(dtype) / 255 - mean) / std).permute(0, 3, 1, 2), labels[:count]
+
+    return first
