@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import placements
 
-pytest.register_assert_rewrite("backend_suite", "ghost_suite", "ghost_program_suite")
+pytest.register_assert_rewrite("backend_suite", "fused_suite", "ghost_suite", "ghost_program_suite")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -50,3 +50,27 @@ class AdderConvKernels(Protocol):
     def weight_grad(
         self, grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, sign: bool, out: Tensor
     ) -> None: ...
+
+
+class FusedAdderConvKernels(Protocol):
+    """A backend's optional `fused_adder_conv` module. Without one, `fused_composition` stands in."""
+
+    def forward(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        scale: Tensor,
+        shift: Tensor,
+        residual: Tensor | None,
+        activation: str,
+        geometry: ConvGeometry,
+        out: Tensor,
+    ) -> None:
+        """Fills `out = activation((bias - sum(abs(x - w))) * scale + shift + residual)`.
+
+        `bias`, `scale` and `shift` are contiguous, with one value of the weight's dtype for each channel. The
+        bias holds the norm's mean, and must be added before scaling: it cancels most of the sum.
+        `out` has the input's dtype, and is the only value that may be rounded to 16 bits. The residual has
+        its shape, strides and dtype. `activation` is one of `ghost_interface.ACTIVATIONS`, and passes NaN on.
+        """

@@ -1,0 +1,131 @@
+"""Adder convolution with a norm, a residual and an activation after it, as one operator.
+
+    out = activation((bias - sum(abs(x - w))) * scale + shift + residual)
+
+The result has the input's dtype. Derivatives recompute it from the plain operator, whose options come before
+the activation's name.
+"""
+
+import functools
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adderops import backends
+from adderops.backends.fused_composition import FusedComposition
+from adderops.backends.ghost_interface import ACTIVATIONS
+from adderops.backends.interface import FusedAdderConvKernels
+from adderops.backends.reference.ghost import _CHAIN, ACTIVATE
+from adderops.ops import adder_conv, adder_derivatives, layout
+from adderops.ops.adder_conv import _describe, _Plan
+from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
+from adderops.ops.dispatch import Operator
+
+_PIXELS = (0, 2, 3)
+
+
+def _plan(described: Sequence[Any], options: tuple[Any, ...]) -> _Plan:
+    input, weight, bias, scale, shift, residual = described
+    if options[7] not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {options[7]!r}")
+    plan = adder_conv._plan(input, weight, "bias", bias, options[:7])
+    for name, found, shape, like in (
+        ("scale", scale, plan.shape[1:2], weight),
+        ("shift", shift, plan.shape[1:2], weight),
+        ("residual", residual, plan.shape, input),
+    ):
+        if found is not None and (tuple(found[0]) != shape or found[2:] != like[2:]):
+            raise RuntimeError(
+                f"expected a {name} of shape {shape} and {like[2]} on {like[3]}, "
+                f"got {tuple(found[0])} and {found[2]} on {found[3]}"
+            )
+    return plan
+
+
+_cached_plan = functools.lru_cache(maxsize=4096)(_plan)
+
+
+@functools.cache
+def _kernels(name: str) -> FusedAdderConvKernels:
+    if importlib.util.find_spec(f"{backends.__name__}.{name}.fused_adder_conv"):
+        return backends.kernels(name, "fused_adder_conv")
+    return FusedComposition(backends.kernels(name, "adder_conv"))
+
+
+def _forward(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+    input, weight, *vectors, residual = tensors
+    described = tuple(None if each is None else _describe(each) for each in tensors)
+    geometry, shape, strides = (_plan if tracing else _cached_plan)(described, options)
+    output = input.new_empty_strided(shape, strides)
+    if tracing or not shape[0]:
+        return output
+    if residual is not None and residual.stride() != strides:
+        residual = torch.empty_like(output).copy_(residual)
+    bias, scale, shift = (each.contiguous() for each in vectors)
+    _kernels(backends.select(options[6], input.device, input.dtype)).forward(
+        layout.dense(input), layout.dense(weight), bias, scale, shift, residual, options[7], geometry, output
+    )
+    return output
+
+
+def _plain(options: tuple[Any, ...]) -> tuple[Any, ...]:
+    direct = [False for each in adder_conv.adder_conv2d._schema.arguments if each.name == "direct"]
+    return *options[:6], *direct, options[6]
+
+
+def _stages(tensors: Sequence[Any], options: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """The values before the scale and before the activation, in the weight's dtype."""
+    scale, shift, residual = tensors[3:]
+    centred = adder_conv.forward(tuple(tensors[:3]), _plain(options))
+    normed = centred * scale[:, None, None] + shift[:, None, None]
+    return centred, normed if residual is None else normed + residual
+
+
+def _composed(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+    return ACTIVATE[options[7]](_stages(tensors, options)[1]).to(tensors[0].dtype)
+
+
+def _backward(
+    grad: Tensor, saved: Sequence[Tensor], options: tuple[Any, ...], needs: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    centred, total = _stages(saved, options)
+    grad = _CHAIN[options[7]](grad.to(total.dtype), total)
+    return (
+        *adder_conv._backward(grad * saved[3][:, None, None], saved[:2], _plain(options), needs),
+        (grad * centred).sum(_PIXELS) if needs[3] else None,
+        grad.sum(_PIXELS) if needs[4] else None,
+        grad.to(saved[0].dtype) if needs[5] else None,
+    )
+
+
+def _tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+    centred, total = _stages(tensors, options)
+    of_scale, of_shift, of_residual = tangents[3:]
+    change = torch.zeros_like(total)
+    if any(each is not None for each in tangents[:3]):
+        of_centred = adder_derivatives.output_tangent(tensors[:3], tangents[:3], options[:7])
+        change = change + of_centred * tensors[3][:, None, None]
+    if of_scale is not None:
+        change = change + centred * of_scale[:, None, None]
+    if of_shift is not None:
+        change = change + of_shift[:, None, None]
+    if of_residual is not None:
+        change = change + of_residual
+    return _CHAIN[options[7]](change, total).to(tensors[0].dtype)
+
+
+forward: Operator = Operator(
+    "fused_adder_conv2d(Tensor input, Tensor weight, Tensor bias, Tensor scale, Tensor shift, "
+    "Tensor? residual, int[2] stride, int[4] padding, int[2] dilation, int groups, "
+    "bool sign_input_grad, bool sign_weight_grad, str? backend, str activation) -> Tensor",
+    compute=_forward,
+    backward=_backward,
+    saved=6,
+    tangent=_tangent,
+    vmap=lambda *call: mapped(forward, (MAPS, *[PARAMETER] * 4, MAPS), MAPS, *call),
+    flops=lambda shapes, output: adder_conv._flops(output, shapes[1]),
+    portable=_composed,
+)
