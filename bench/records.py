@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +61,9 @@ class Record:
         partial.replace(path)
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        record = json.loads(path.read_text())
-        for row in record["rows"]:
-            row["results"] = {name: Result(**result) for name, result in row["results"].items()}
-        record["rows"] = [Row(**row) for row in record["rows"]]
-        record["targets"] = [Target(**target) for target in record["targets"]]
-        return cls(**record)
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        rows = [Row(**row) for row in record["rows"]]
+        for row, source in zip(rows, record["rows"], strict=True):
+            row.results = {name: Result(**result) for name, result in source["results"].items()}
+        targets = [Target(**target) for target in record["targets"]]
+        return cls(record["suite"], record["device"], record["machine"], record["notes"], rows, targets)

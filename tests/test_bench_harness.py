@@ -1,4 +1,5 @@
 import contextlib
+import json
 import math
 
 import pytest
@@ -58,7 +59,7 @@ def test_a_failed_contender_loses_no_other_result(costs, tmp_path):
     }
     row = session.measure("Table", "case", contenders, memory=True)
     assert list(row.errors) == ["broken"]
-    assert Record.load(tmp_path / "suite-cpu.json") == session.record
+    assert Record.from_json(json.loads((tmp_path / "suite-cpu.json").read_text())) == session.record
 
     session.target("speed-up", geometric_mean(ratios(session.rows, "half batch", "ours")), at_least=5)
     session.target("absent", geometric_mean(ratios(session.rows, "broken", "ours")), at_most=1)

@@ -118,8 +118,12 @@ def _captured(step: Call) -> Call:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
+
     # The graph holds bare addresses, so the closure that owns the model and the batch must live on.
-    return lambda: (graph.replay(), step)
+    def replay(owner: Call = step) -> None:
+        graph.replay()
+
+    return replay
 
 
 def _faster(row: Row, name: str) -> str:

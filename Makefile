@@ -1,0 +1,53 @@
+# Every target sets up what it needs in $(VENV). docs/install.md lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE_SOURCES := $(shell find csrc -type f)
+
+.NOTPARALLEL:
+.PHONY: demo test lint bench gpu setup native clean
+
+demo: $(VENV)/.has-demo native
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.has-test native
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	find csrc bench tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' | \
+		xargs $(BIN)/clang-format --dry-run --Werror
+
+bench: $(VENV)/.has-bench native
+	for suite in layers threads models; do $(BIN)/python -m bench $$suite $(ARGS) || exit; done
+
+# Uses the Python that already has a CUDA build of torch, and downloads nothing.
+gpu:
+	$(PYTHON) -m bench.gpu_check $(ARGS)
+
+setup: $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-native
+
+native: build/native.stamp
+
+build/native.stamp: setup.py $(NATIVE_SOURCES) | $(VENV)/.has-native
+ifneq ($(ADDEROPS_NATIVE),0)
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+endif
+
+# The package in editable form with one extra. `native` builds its libraries, once for all extras.
+$(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/python
+	@echo 'Installing the $* requirements. The first time, this downloads PyTorch.'
+	ADDEROPS_NATIVE=0 $(BIN)/python -m pip install --no-compile --quiet --editable '.[$*]'
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+clean:
+	rm -rf build dist adderops/lib
