@@ -3,73 +3,66 @@
 As in the paper, the first and last layers are ordinary convolutions and the logits are normalised.
 """
 
-from collections.abc import Callable
-
 from torch import Tensor, nn
 
-from adderops.layers.adder import AdderConv2d
-
-_Factory = Callable[..., nn.Module]
-_LAYERS: dict[str, _Factory] = {"adder": AdderConv2d, "conv": nn.Conv2d}
+from adderops.models.units import conv_unit
 
 
-def _shortcut(in_channels: int, channels: int, stride: int, layer: _Factory) -> nn.Module:
+def _shortcut(in_channels: int, channels: int, stride: int, layer: str) -> nn.Module:
     if stride == 1 and in_channels == channels:
         return nn.Identity()
-    return nn.Sequential(layer(in_channels, channels, 1, stride=stride, bias=False), nn.BatchNorm2d(channels))
-
-
-def _stage(
-    block: _Factory, count: int, in_channels: int, channels: int, stride: int, layer: str
-) -> nn.Sequential:
-    if layer not in _LAYERS:
-        raise ValueError(f"layer must be one of {tuple(_LAYERS)}, got {layer!r}")
-    first = block(in_channels, channels, stride, _LAYERS[layer])
-    return nn.Sequential(first, *[block(channels, channels, 1, _LAYERS[layer]) for _ in range(count - 1)])
+    return nn.Sequential(*conv_unit(layer, in_channels, channels, 1, stride, relu=False)[:2])
 
 
 class BasicBlock(nn.Module):
-    def __init__(self, in_channels: int, channels: int, stride: int, layer: _Factory) -> None:
+    expansion = 1
+
+    def __init__(self, in_channels: int, channels: int, stride: int, layer: str) -> None:
         super().__init__()
-        self.conv1 = layer(in_channels, channels, 3, stride=stride, padding=1, bias=False)
-        self.bn1 = nn.BatchNorm2d(channels)
-        self.conv2 = layer(channels, channels, 3, padding=1, bias=False)
-        self.bn2 = nn.BatchNorm2d(channels)
+        self.conv1, self.bn1, self.relu1 = conv_unit(layer, in_channels, channels, 3, stride)
+        self.conv2, self.bn2, _ = conv_unit(layer, channels, channels, 3, relu=False)
         self.relu = nn.ReLU(inplace=True)
         self.downsample = _shortcut(in_channels, channels, stride, layer)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        y = self.bn2(self.conv2(self.relu1(self.bn1(self.conv1(x)))))
         y += self.downsample(x)
         return self.relu(y)
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, in_channels: int, channels: int, stride: int, layer: _Factory) -> None:
+    expansion = 4
+
+    def __init__(self, in_channels: int, channels: int, stride: int, layer: str) -> None:
         super().__init__()
-        width = channels // 4
-        self.conv1 = layer(in_channels, width, 1, bias=False)
-        self.bn1 = nn.BatchNorm2d(width)
-        self.conv2 = layer(width, width, 3, stride=stride, padding=1, bias=False)
-        self.bn2 = nn.BatchNorm2d(width)
-        self.conv3 = layer(width, channels, 1, bias=False)
-        self.bn3 = nn.BatchNorm2d(channels)
+        width = channels // self.expansion
+        self.conv1, self.bn1, self.relu1 = conv_unit(layer, in_channels, width, 1)
+        self.conv2, self.bn2, self.relu2 = conv_unit(layer, width, width, 3, stride)
+        self.conv3, self.bn3, _ = conv_unit(layer, width, channels, 1, relu=False)
         self.relu = nn.ReLU(inplace=True)
         self.downsample = _shortcut(in_channels, channels, stride, layer)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.relu(self.bn1(self.conv1(x)))
-        y = self.bn3(self.conv3(self.relu(self.bn2(self.conv2(y)))))
+        y = self.relu1(self.bn1(self.conv1(x)))
+        y = self.bn3(self.conv3(self.relu2(self.bn2(self.conv2(y)))))
         y += self.downsample(x)
         return self.relu(y)
+
+
+_Block = type[BasicBlock | Bottleneck]
+
+
+def _stage(
+    block: _Block, count: int, in_channels: int, channels: int, stride: int, layer: str
+) -> nn.Sequential:
+    first = block(in_channels, channels, stride, layer)
+    return nn.Sequential(first, *[block(channels, channels, 1, layer) for _ in range(count - 1)])
 
 
 class CifarResNet(nn.Module):
     def __init__(self, blocks: int, num_classes: int, layer: str) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(3, 16, 3, padding=1, bias=False)
-        self.bn1 = nn.BatchNorm2d(16)
-        self.relu = nn.ReLU(inplace=True)
+        self.conv1, self.bn1, self.relu = conv_unit("conv", 3, 16, 3)
         self.layer1 = _stage(BasicBlock, blocks, 16, 16, 1, layer)
         self.layer2 = _stage(BasicBlock, blocks, 16, 32, 2, layer)
         self.layer3 = _stage(BasicBlock, blocks, 32, 64, 2, layer)
@@ -83,18 +76,19 @@ class CifarResNet(nn.Module):
 
 
 class ImageNetResNet(nn.Module):
-    def __init__(self, blocks: tuple[int, int, int, int], num_classes: int, layer: str) -> None:
+    def __init__(
+        self, block: _Block, blocks: tuple[int, int, int, int], num_classes: int, layer: str
+    ) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(3, 64, 7, stride=2, padding=3, bias=False)
-        self.bn1 = nn.BatchNorm2d(64)
-        self.relu = nn.ReLU(inplace=True)
+        width = 64 * block.expansion
+        self.conv1, self.bn1, self.relu = conv_unit("conv", 3, 64, 7, 2)
         self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
-        self.layer1 = _stage(Bottleneck, blocks[0], 64, 256, 1, layer)
-        self.layer2 = _stage(Bottleneck, blocks[1], 256, 512, 2, layer)
-        self.layer3 = _stage(Bottleneck, blocks[2], 512, 1024, 2, layer)
-        self.layer4 = _stage(Bottleneck, blocks[3], 1024, 2048, 2, layer)
+        self.layer1 = _stage(block, blocks[0], 64, width, 1, layer)
+        self.layer2 = _stage(block, blocks[1], width, 2 * width, 2, layer)
+        self.layer3 = _stage(block, blocks[2], 2 * width, 4 * width, 2, layer)
+        self.layer4 = _stage(block, blocks[3], 4 * width, 8 * width, 2, layer)
         self.avgpool = nn.AdaptiveAvgPool2d(1)
-        self.fc = nn.Conv2d(2048, num_classes, 1)
+        self.fc = nn.Conv2d(8 * width, num_classes, 1)
         self.bn2 = nn.BatchNorm2d(num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -104,10 +98,25 @@ class ImageNetResNet(nn.Module):
 
 
 def resnet20(num_classes: int = 10, layer: str = "adder") -> CifarResNet:
-    """ResNet-20 for 32x32 images, built from `"adder"` or `"conv"` layers."""
+    """ResNet-20 for 32x32 images, built from `"adder"`, `"conv"` or `"ghost"` layers."""
     return CifarResNet(3, num_classes, layer)
 
 
+def resnet32(num_classes: int = 10, layer: str = "adder") -> CifarResNet:
+    """ResNet-32 for 32x32 images."""
+    return CifarResNet(5, num_classes, layer)
+
+
+def resnet56(num_classes: int = 10, layer: str = "adder") -> CifarResNet:
+    """ResNet-56 for 32x32 images."""
+    return CifarResNet(9, num_classes, layer)
+
+
+def resnet18(num_classes: int = 1000, layer: str = "adder") -> ImageNetResNet:
+    """ResNet-18 in torchvision's layout."""
+    return ImageNetResNet(BasicBlock, (2, 2, 2, 2), num_classes, layer)
+
+
 def resnet50(num_classes: int = 1000, layer: str = "adder") -> ImageNetResNet:
-    """ResNet-50 in torchvision's layout, built from `"adder"` or `"conv"` layers."""
-    return ImageNetResNet((3, 4, 6, 3), num_classes, layer)
+    """ResNet-50 in torchvision's layout."""
+    return ImageNetResNet(Bottleneck, (3, 4, 6, 3), num_classes, layer)
