@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from adderops import backends
+from adderops.commands import evaluate, summary, train
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -17,6 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands.add_parser("info", help="show which backends run here, and why any does not").set_defaults(
         run=_info
     )
+    for command in (train, evaluate, summary):
+        command.register(commands)
     options = parser.parse_args(arguments)
     options.run(options)
 

@@ -1,0 +1,44 @@
+"""What marks a checkpoint from `adderops train`, and what it promises about the model that loads it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from adderops.layers.adder import AdderLayer
+
+FORMAT_KEY = "adderops_format"
+# Every released version stays readable. tests/fixtures holds a checkpoint of each.
+FORMAT_VERSION = 1
+
+
+def is_ours(content: Any) -> bool:
+    return isinstance(content, Mapping) and FORMAT_KEY in content
+
+
+def read(path: str | os.PathLike[str]) -> Any:
+    content = torch.load(path, map_location="cpu", weights_only=True)
+    check_version(content, os.fspath(path))
+    return content
+
+
+def check_version(content: Any, path: str) -> None:
+    if is_ours(content) and content[FORMAT_KEY] not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"{path} has checkpoint format {content[FORMAT_KEY]}, and this adderops reads up to "
+            f"{FORMAT_VERSION}: upgrade it"
+        )
+
+
+def check_layer_kind(content: Any, model: nn.Module, path: str) -> None:
+    """An adder network and its conv twin have the same keys and shapes, so nothing else tells them apart."""
+    if not is_ours(content):
+        return
+    has_adders = any(isinstance(module, AdderLayer) for module in model.modules())
+    if has_adders != (content["layer"] == "adder"):
+        raise RuntimeError(
+            f"{path} holds the weights of {content['layer']} layers, but the model has "
+            f"{'' if has_adders else 'no '}adder layers. Build it with layer={content['layer']!r}"
+        )

@@ -1,0 +1,1 @@
+"""Subcommands of `adderops`. Each imports its optional packages only when it runs."""

@@ -1,0 +1,70 @@
+"""Options and error reporting that the model commands have in common."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from adderops.models.units import LAYERS
+
+_EXTRA = ("PIL", "matplotlib", "sklearn", "torchvision", "tqdm")
+
+Command = Callable[[argparse.Namespace], None]
+
+
+def reporting_errors(command: Command) -> Command:
+    """Ends on the user's mistakes with a message rather than a traceback."""
+
+    @functools.wraps(command)
+    def run(options: argparse.Namespace) -> None:
+        try:
+            command(options)
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] not in _EXTRA:
+                raise
+            raise SystemExit(f"adderops: {error}. Install the extra: pip install 'adderops[train]'") from None
+        except (ValueError, OSError, FloatingPointError) as error:
+            raise SystemExit(f"adderops: {error}") from None
+
+    return run
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+class _SetOption(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        name, _, text = values.partition("=")
+        try:
+            value = int(text) if text.isdecimal() else float(text)
+        except ValueError:
+            parser.error(f"--set takes NAME=NUMBER, got {values!r}")
+        setattr(namespace, self.dest, {**(getattr(namespace, self.dest, None) or {}), name: value})
+
+
+def add_model_options(parser: Any) -> None:
+    parser.add_argument("--layer", choices=LAYERS, help="the kind of layer that the model is built from")
+    parser.add_argument(
+        "--set",
+        dest="model_options",
+        action=_SetOption,
+        metavar="NAME=NUMBER",
+        help="an argument of the model's function, such as depth=16 for regnet; may be repeated",
+    )
+    parser.add_argument("--image-size", type=positive, help="default: the model's own, 32 or 224")
+
+
+def add_input_options(parser: Any) -> None:
+    parser.add_argument("--mean", type=float, nargs="+", help="for each channel, with pixels from 0 to 1")
+    parser.add_argument("--std", type=float, nargs="+", help="likewise")
+    parser.add_argument(
+        "--downloads",
+        type=Path,
+        default=Path("data"),
+        help="where torchvision keeps its sets (default: data)",
+    )
+    parser.add_argument("--device", default=None, help="cpu, cuda or cuda:N (default: a GPU if there is one)")

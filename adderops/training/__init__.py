@@ -1,0 +1,1 @@
+"""What `adderops train` and `adderops eval` run. It needs the `train` extra."""

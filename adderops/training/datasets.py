@@ -1,0 +1,97 @@
+"""Finds the images that `--data` names, and numbers their classes."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import filelock
+import numpy as np
+import torch
+from torch import Tensor
+
+from adderops.training import arrays, folders
+from adderops.training.images import Images
+
+_TORCHVISION = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
+_DIGITS = list("0123456789")
+
+
+def location(data: str) -> str:
+    """A name as it is, and a path in a form that holds in any working directory."""
+    return data if data == "digits" or data in _TORCHVISION else os.path.abspath(os.path.expanduser(data))
+
+
+def load(data: str, split: str, downloads: Path) -> Images | None:
+    """The "train" or "test" images. Every source has the first."""
+    if data == "digits":
+        return _digits(split)
+    if data in _TORCHVISION:
+        return _download(data, split, downloads)
+    if os.path.isdir(data):
+        return folders.from_folder(data, split)
+    if os.path.exists(data):
+        return arrays.from_npz(data, split)
+    raise FileNotFoundError(
+        f"{data} does not exist. Data is digits, {', '.join(_TORCHVISION)}, a folder or an .npz file"
+    )
+
+
+def for_training(data: str, downloads: Path) -> Images:
+    images = load(data, "train", downloads)
+    assert images is not None
+    return images
+
+
+def for_testing(data: str, downloads: Path) -> Images:
+    """The source's test images, or all of them if it is not split."""
+    return load(data, "test", downloads) or for_training(data, downloads)
+
+
+def _digits(split: str) -> Images:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    chosen = (np.arange(len(digits.target)) % 5 == 0) == (split == "test")
+    return arrays.from_arrays("digits", digits.images[chosen] / 16, digits.target[chosen])
+
+
+def _download(name: str, split: str, folder: Path) -> Images:
+    import torchvision
+
+    try:
+        # Under torchrun, one process downloads while the others wait.
+        with filelock.FileLock(folder / ".lock"):
+            found = getattr(torchvision.datasets, _TORCHVISION[name])(folder, split == "train", download=True)
+    except (OSError, RuntimeError) as error:
+        raise OSError(f"{name} is not in {folder}, and downloading it failed: {error}") from None
+    classes = _DIGITS if name == "mnist" else found.classes
+    return arrays.from_arrays(name, np.asarray(found.data), np.asarray(found.targets), classes)
+
+
+def class_names(images: Images) -> list[str]:
+    """Names are sorted, as in torchvision's ImageFolder. Indices are their own names."""
+    if images.classes is not None:
+        return list(images.classes)
+    if images.labels.dtype.kind == "U":
+        return np.unique(images.labels).tolist()
+    return [str(index) for index in range(images.labels.max() + 1)]
+
+
+def class_indices(images: Images, classes: Sequence[str]) -> Tensor:
+    """The model's output for each label. Names count where both have them, as a set may lack a class."""
+    values, positions = np.unique(images.labels, return_inverse=True)
+    named = images.labels.dtype.kind == "U"
+    numbered = all(name.isdecimal() for name in classes)
+    if named:
+        index = {name: position for position, name in enumerate(classes)}
+    else:
+        index = {str(int(name) if numbered else position): position for position, name in enumerate(classes)}
+        if images.classes is not None and not numbered:
+            index = {str(i): classes.index(name) for i, name in enumerate(images.classes) if name in classes}
+    if unknown := [value for value in values.tolist() if str(value) not in index]:
+        listed = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
+        raise ValueError(
+            f"{images.source} has the class {unknown[0]!r}, "
+            f"which is not among the model's {len(classes)}: {listed}"
+        )
+    return torch.tensor([index[str(value)] for value in values.tolist()])[positions]
