@@ -26,6 +26,10 @@ class Row(NamedTuple):
     loads_per_term: float
     limit: float
 
+    @property
+    def passes(self) -> bool:
+        return self.spills == 0 and self.instructions_per_term <= self.limit
+
 
 class Kernel(NamedTuple):
     name: str  # mangled

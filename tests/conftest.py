@@ -6,6 +6,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+# Triton reads this as it is imported. Tests that compile kernels do so in another process, without it.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import placements
 
 pytest.register_assert_rewrite("backend_suite", "fused_suite", "ghost_suite", "ghost_program_suite")

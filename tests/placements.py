@@ -12,6 +12,7 @@ _ON_GPU = [pytest.param(name, marks=_GPU) for name in ("triton", "cuda")]
 
 on_every_backend = pytest.mark.parametrize("device", ["reference", "cpu", *_ON_GPU], indirect=True)
 on_fast_backends = pytest.mark.parametrize("device", ["cpu", *_ON_GPU], indirect=True)
+on_gpu_backends = pytest.mark.parametrize("device", _ON_GPU, indirect=True)
 
 
 @contextlib.contextmanager

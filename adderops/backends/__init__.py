@@ -14,7 +14,8 @@ from adderops.backends.interface import Backend
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 
-# Asked in this order, before the reference backend, when the user names none.
+# Asked in this order, before the reference backend, when the user names none. Triton leads until the CUDA
+# kernels have passed on a GPU. A preference by shape, once measured, would reorder this in `select`.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 

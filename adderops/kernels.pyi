@@ -1,0 +1,2 @@
+# For type checkers in a checkout, where this package is still the top-level kernels/.
+from kernels import adder as adder

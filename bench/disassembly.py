@@ -1,0 +1,31 @@
+"""Print the registers, spills and main-loop instructions of the GPU kernels, from their sm_90 code.
+
+Needs no GPU. Exits with 1 if a kernel spills or passes its limit.
+"""
+
+import sys
+
+from bench import sass, triton_offline
+
+# Each gives the rows of one family of kernels.
+SOURCES = (triton_offline.adder_rows,)
+
+
+def table(rows: list[sass.Row]) -> str:
+    lines = [
+        "| Kernel | Registers | Spills | Instructions a term | Limit | Loads a term |",
+        "| --- | --- | --- | --- | --- | --- |",
+    ]
+    for name, registers, spills, instructions, loads, limit in rows:
+        lines.append(f"| {name} | {registers} | {spills} | {instructions:.2f} | {limit} | {loads:.3f} |")
+    return "\n".join(lines)
+
+
+def main() -> int:
+    rows = [row for source in SOURCES for row in source()]
+    print(table(rows))
+    return int(not all(row.passes for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,19 @@
+"""Adder convolution. Each entry point fills `out`, on the current device and stream."""
+
+from torch import Tensor
+
+from . import direct, plan, tiled
+from .plan import Conv
+from .sign_weight_grad import sign_weight_grad
+
+__all__ = ["Conv", "forward", "input_grad", "sign_weight_grad"]
+
+
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, out: Tensor) -> None:
+    path = tiled if plan.tiles_pay(conv, weight.dtype, conv.group_in, conv.group_out) else direct
+    path.forward(input, weight, bias, conv, out)
+
+
+def input_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bool, out: Tensor) -> None:
+    path = tiled if plan.tiles_pay(conv, weight.dtype, conv.group_out, conv.group_in) else direct
+    path.input_grad(grad, input, weight, conv, sign, out)

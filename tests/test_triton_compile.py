@@ -1,0 +1,91 @@
+"""The Triton kernels as a GPU would get them. The helpers run in the `compiler` fixture's process."""
+
+import itertools
+
+import pytest
+import torch
+
+import triton_support
+from adderops import backends
+from backend_suite import LAYOUTS, over
+
+pytest.importorskip("triton")
+from bench import disassembly, triton_offline
+
+compiler = triton_support.compiler
+
+PASSES = ("forward", "input_grad", "weight_grad")
+PATHS = {"tiled": {}, "direct": {"groups": 64}}
+# Tile shapes are run-time arguments, so these are what makes one binary differ from another.
+VARIANTS = {
+    "float32": {},
+    "float32-sign": {"sign": True, "bias": True},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "float16-sign": {"dtype": torch.float16, "sign": True},
+    "float64": {"dtype": torch.float64, "stride": 2},
+    "float64-sign": {"dtype": torch.float64, "sign": True},
+    "64-bit-indices": {"batch": 1, "size": 6000},
+}
+
+
+def launches(capability, **layer):
+    with triton_offline.compiling(capability) as launched:
+        for name in PASSES:
+            # The full weight gradient is torch's.
+            triton_offline.launch_adder(
+                name, **{**layer, **({"sign": True} if name == "weight_grad" else {})}
+            )
+    return launched
+
+
+def facts(capability, layer):
+    """Each kernel's architecture, whether it has atomics, and the shared memory that converts layouts."""
+    return [
+        (each.name, each.metadata.target.arch, "atom." in each.asm["ptx"], each.metadata.shared)
+        for each in launches(capability, **layer)
+    ]
+
+
+def new_binaries(layer, others):
+    known = {each.hash for each in launches(90, **layer)}
+    return [
+        (other, k.name) for other in others for k in launches(90, **{**layer, **other}) if k.hash not in known
+    ]
+
+
+def refusal_of_cpu_tensors():
+    return backends.load("triton").refusal(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@over("variant", VARIANTS)
+@over("path", PATHS)
+def test_compiles(compiler, path, variant, capability):
+    kernels = compiler(facts, capability, {**path, **variant})
+    assert {"_forward", "_input_grad", "_sign_weight_grad"} <= {name for name, *_ in kernels}
+    for name, architecture, atomics, shared in kernels:
+        assert (architecture, atomics) == (capability, False)
+        assert shared == 0 or name == "_pack_pixels"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@over("path", PATHS)
+def test_no_batch_image_size_or_layout_compiles_again(compiler, path, dtype):
+    shapes = itertools.product((1, 3, 16, 256), (1, 7, 32, 225), LAYOUTS.values())
+    others = [{"batch": batch, "size": size, "layout": layout} for batch, size, layout in shapes]
+    assert compiler(new_binaries, {**path, "dtype": dtype}, others) == []
+
+
+def test_every_tile_shape_is_one_binary(compiler):
+    others = [{"batch": 1, "size": 2, "channels": 2**n} for n in range(3, 11)]
+    others += [{"channels": 2**n} for n in range(3, 7)]
+    assert compiler(new_binaries, {}, others) == []
+
+
+def test_main_loops_are_tight_and_nothing_spills(compiler):
+    report = compiler(triton_offline.adder_rows)
+    assert all(row.passes and row.instructions_per_term > 2 for row in report), disassembly.table(report)
+
+
+def test_refuses_cpu_tensors_outside_the_interpreter(compiler):
+    assert "TRITON_INTERPRET=1" in compiler(refusal_of_cpu_tensors)
