@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from adderops.acceleration import accelerate
-from adderops.fusion import ghost
+from adderops.fusion import adder, ghost
 
 # Each takes a private copy in eval mode, which it may change, and returns the model to go on with.
-PASSES: tuple[Callable[[nn.Module], nn.Module], ...] = (ghost.fuse_all,)
+PASSES: tuple[Callable[[nn.Module], nn.Module], ...] = (ghost.fuse_all, adder.fuse_all)
 
 
 def fuse(model: nn.Module) -> nn.Module:

@@ -47,7 +47,8 @@ def _plan(
     if dtype in HALF:
         raise RuntimeError(
             f"adder weights cannot be {dtype}: raw adder outputs lie far from zero and vary little, "
-            "so 16 bits erase them. Keep the parameters in float32 and use torch.autocast"
+            "so 16 bits erase them. Keep the parameters in float32 and use torch.autocast, or for inference "
+            "adderops.fuse(model).to(dtype), which serves each adder layer that it merges with a BatchNorm"
         )
     if dtype not in (torch.float32, torch.float64):
         raise RuntimeError(f"adder weights must be float32 or float64, got {dtype}")

@@ -184,7 +184,7 @@ def _needs(ctx: Any, saved: Sequence[Tensor]) -> Sequence[bool]:
         or torch.autograd._is_checkpoint_valid()  # torch's name for a pass that runs the whole graph
         or sum(needs[:count]) < 2
         or not is_plain(saved)
-        or sum(map(Tensor.numel, saved)) < _WORTH_ASKING
+        or sum(each.numel() for each in saved if each is not None) < _WORTH_ASKING
     ):
         return needs
     return *[node is not None and _will_run(node) for node, _ in ctx.next_functions[:count]], *needs[count:]

@@ -97,7 +97,7 @@ def _backward(
         *adder_conv._backward(grad * saved[3][:, None, None], saved[:2], _plain(options), needs),
         (grad * centred).sum(_PIXELS) if needs[3] else None,
         grad.sum(_PIXELS) if needs[4] else None,
-        grad.to(saved[0].dtype) if needs[5] else None,
+        grad.to(saved[0].dtype) if saved[5] is not None and needs[5] else None,
     )
 
 

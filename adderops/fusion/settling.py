@@ -1,0 +1,85 @@
+"""Which layers and norms can be merged, and their values once pruning and parametrizations are applied."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from adderops.layers import fusible
+from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLinear
+from adderops.layers.fused_adder import Affine
+
+# For each kind of layer, the norm that works on its channels.
+_NORMS: dict[type, type] = {
+    AdderConv2d: nn.BatchNorm2d,
+    AdderConv1d: nn.BatchNorm1d,
+    AdderLinear: nn.BatchNorm1d,
+    nn.Conv2d: nn.BatchNorm2d,
+}
+# Hooks that only compute a parameter's value.
+_REPARAMETRIZING = (BasePruningMethod, WeightNorm, SpectralNorm)
+
+
+def is_quiet(module: nn.Module) -> bool:
+    """Whether no hook needs the module to be called."""
+    hooks = module._forward_pre_hooks
+    if not all(isinstance(hook, _REPARAMETRIZING) for hook in hooks.values()):
+        return False
+    bare = nn.Module.__new__(nn.Module)
+    vars(bare).update(vars(module), _forward_pre_hooks={})
+    return fusible.is_unobserved(bare)
+
+
+def is_mergeable(layer: Any) -> bool:
+    """Statistics that were rounded to 16 bits are past saving, so such a layer is left to say so."""
+    return (
+        type_before_parametrizations(layer) in _NORMS
+        and is_quiet(layer)
+        and all(each.dtype in (torch.float32, torch.float64) for each in layer.parameters())
+    )
+
+
+def settled(module: Any) -> Any:
+    """A plain module with the same results and attributes. It shares whatever parameters are plain."""
+    for hook in module._forward_pre_hooks.values():
+        hook(module, ())
+    kind: Any = type_before_parametrizations(module)
+    plain = kind.__new__(kind)
+    nn.Module.__init__(plain)
+    skipped = {*vars(plain), "weight", "bias"}
+    vars(plain).update(
+        {k: copy.copy(v) for k, v in vars(module).items() if k not in skipped and not torch.is_tensor(v)}
+    )
+    trained = any(each.requires_grad for each in module.parameters())
+    for name in ("weight", "bias"):
+        value = getattr(module, name)
+        kept = value is None or isinstance(value, nn.Parameter)
+        plain.register_parameter(name, value if kept else nn.Parameter(value.detach().clone(), trained))
+    return plain.eval()
+
+
+def affine_of_module(norm: Any, layer: nn.Module) -> Affine | None:
+    suited = _NORMS[type_before_parametrizations(layer)], nn.SyncBatchNorm
+    if norm is None or type_before_parametrizations(norm) not in suited or not is_quiet(norm):
+        return None
+    plain = settled(norm)
+    return affine(layer, (norm.running_mean, norm.running_var, plain.weight, plain.bias), norm.eps)
+
+
+def affine(layer: Any, state: Sequence[Any], eps: float) -> Affine | None:
+    """From a norm's running mean and variance, weight and bias, in float64. None if they do not fit."""
+    like: Tensor = layer.weight
+    if state[0] is None or state[1] is None:
+        return None
+    if any(each is not None and (each.shape != like.shape[:1] or each.dtype.itemsize < 4) for each in state):
+        return None
+    wide: list[Any] = [None if each is None else each.detach().double() for each in state]
+    mean, var, weight, bias = wide
+    scale = (var + eps).rsqrt() * (1 if weight is None else weight)
+    return Affine(mean, scale, torch.zeros_like(mean) if bias is None else bias)

@@ -1,0 +1,222 @@
+"""What `fuse` makes of adder layers."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, fx, nn
+
+from adderops import backends
+from adderops.adaptive import AdaptiveRateModule
+from adderops.backends.interface import ConvGeometry
+from adderops.backends.reference.ghost import ACTIVATE
+from adderops.layers.adder import _padded
+from adderops.ops import fused_adder_conv
+from adderops.ops.adder_conv import HALF
+from adderops.ops.arguments import sign_gradients
+
+# The ways to write a residual's addition. They differ in the sum's dtype and layout.
+ADDITIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
+    "y + r": operator.add,
+    "r + y": lambda y, r: r + y,
+    "y += r": operator.iadd,
+}
+
+
+class Affine(NamedTuple):
+    """A norm in eval mode: `(v - mean) * scale + shift` along `axis`."""
+
+    mean: Tensor
+    scale: Tensor
+    shift: Tensor
+    axis: int = 1
+
+
+class FusedAdder(AdaptiveRateModule):
+    """An adder layer of any kind, its norm, a residual's addition and an activation, as one operator.
+
+    The weight is the layer's own parameter, and `bias` is the layer's less the norm's `mean`. No tensor
+    depends on the device or instruction set, and none becomes 16-bit: `.to()` only narrows `dtype`, that of
+    the activations.
+    """
+
+    bias: Tensor
+    mean: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, layer: Any, norm: Affine, activation: str, addition: str = "y + r") -> None:
+        super().__init__()
+        self.weight, self.dtype = layer.weight, layer.weight.dtype
+        bias = -norm.mean if layer.bias is None else layer.bias.detach() - norm.mean
+        for name, value in zip(("bias", "mean", "scale", "shift"), (bias, *norm[:3]), strict=True):
+            self.register_buffer(name, value.to(self.weight, copy=True))
+        self.activation, self.addition, self.norm_axis = activation, addition, norm.axis
+        self.eta, self.signs = layer.eta, sign_gradients(layer.input_grad, layer.weight_grad)
+        self.axes = self.weight.dim() - 2
+        self.padding_mode = getattr(layer, "padding_mode", "zeros")
+        self.sides = sides = layer._padding_per_side() if self.axes else ()
+        # The operator has two axes, and pads with zeros only.
+        ones, zeros = (1,) * (2 - self.axes), (0,) * (2 - self.axes)
+        padding = (*zeros, *sides[: self.axes], *zeros, *sides[self.axes :])
+        self.kernel_size = (*ones, *self.weight.shape[2:])
+        self.out_channels = len(self.weight)
+        self.stride = (*ones, *getattr(layer, "stride", ()))
+        self.padding = padding if self.padding_mode == "zeros" else (0, 0, 0, 0)
+        self.dilation = (*ones, *getattr(layer, "dilation", ()))
+        self.groups = getattr(layer, "groups", 1)
+        self.mark_weight()
+        self.eval()
+
+    @property
+    def geometry(self) -> ConvGeometry:
+        return ConvGeometry(self.stride, self.padding, self.dilation, self.groups)
+
+    def forward(self, input: Tensor, residual: Any = None) -> Tensor:
+        if not isinstance(input, Tensor):
+            return _as_leaf(self, input, residual)
+        if input.dtype != self.dtype and input.dtype in HALF:  # as under autocast
+            input = input.to(self.dtype)
+        if input.dim() != self.axes + 2 and (self.axes or self.norm_axis == 1):
+            return self._finished(self._across_channels(input), residual)
+        maps = self._as_maps(input)
+        if residual is None:
+            return self._restored(self.convolve(maps, None, self.activation), input)
+        if not self._fits(residual, maps, input):
+            return self._finished(self._restored(self.convolve(maps, None, "identity"), input), residual)
+        output = self._restored(self.convolve(maps, self._reshaped(residual), self.activation), input)
+        if self.addition == "r + y" and residual.is_contiguous():
+            return output.contiguous()
+        return output
+
+    def convolve(self, maps: Tensor, residual: Tensor | None, activation: str) -> Tensor:
+        """The arithmetic, on 4-D maps that need only zero padding. The residual is like the result."""
+        buffers = self._buffers  # a module's own attribute lookup costs a microsecond each time
+        return self._operate(maps, buffers["bias"], buffers["scale"], buffers["shift"], residual, activation)
+
+    def unmerged(self, input: Tensor) -> Tensor:
+        """What the adder layer alone gave."""
+        unbatched = self.axes > 0 and input.dim() == self.axes + 1
+        input = input.unsqueeze(0) if unbatched else input
+        maps = self._as_maps(input.to(self.weight.dtype) if input.dtype in HALF else input)
+        one = torch.ones_like(self.scale)
+        output = self._restored(
+            self._operate(maps, self.bias + self.mean, one, 0 * one, None, "identity"), input
+        )
+        return output.squeeze(0) if unbatched else output
+
+    def extra_repr(self) -> str:
+        return f"weight={tuple(self.weight.shape)}, stride={self.stride}, activation={self.activation!r}"
+
+    def _operate(
+        self, maps: Tensor, bias: Any, scale: Any, shift: Any, residual: Any, activation: str
+    ) -> Tensor:
+        weight: Any = self._parameters["weight"]
+        if self.axes < 2:
+            weight = weight.reshape(self.out_channels, -1, *self.kernel_size)
+        options = (
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.groups,
+            *self.signs,
+            backends.chosen(),
+            activation,
+        )
+        return fused_adder_conv.forward((maps, weight, bias, scale, shift, residual), options)
+
+    def _as_maps(self, input: Tensor) -> Tensor:
+        if self.padding_mode != "zeros":
+            input = _padded(input, self.sides, self.padding_mode)
+        return self._reshaped(input)
+
+    def _reshaped(self, tensor: Tensor) -> Tensor:
+        """A signal is one row, and a linear layer's rows are the pixels of one channels-last image."""
+        if self.axes:
+            return tensor if self.axes == 2 else tensor.unsqueeze(-2)
+        rows = math.prod(tensor.shape[:-1])
+        return tensor.reshape(*((1, 1, rows) if rows else (0, 1, 1)), tensor.shape[-1]).permute(0, 3, 1, 2)
+
+    def _restored(self, maps: Tensor, input: Tensor) -> Tensor:
+        if self.axes:
+            return maps if self.axes == 2 else maps.squeeze(2).contiguous()
+        return maps.permute(0, 2, 3, 1).reshape(*input.shape[:-1], self.out_channels).contiguous()
+
+    def _fits(self, residual: Any, maps: Tensor, input: Tensor) -> bool:
+        """Whether the residual is like the result, so that adding it neither broadcasts nor promotes."""
+        if not isinstance(residual, Tensor) or residual.dtype != maps.dtype:
+            return False
+        if not self.axes:
+            return residual.shape == (*input.shape[:-1], self.out_channels)
+        batch, _, height, width = maps.shape
+        top, left, bottom, right = self.padding
+        stride, dilation, kernel = self.stride, self.dilation, self.kernel_size
+        rows = (height + top + bottom - (kernel[0] - 1) * dilation[0] - 1) // stride[0] + 1
+        columns = (width + left + right - (kernel[1] - 1) * dilation[1] - 1) // stride[1] + 1
+        return residual.shape == (batch, self.out_channels, *(rows, columns)[2 - self.axes :])
+
+    def _finished(self, normed: Tensor, residual: Any) -> Tensor:
+        total = normed if residual is None else ADDITIONS[self.addition](normed, residual)
+        return ACTIVATE[self.activation](total)
+
+    def _across_channels(self, input: Tensor) -> Tensor:
+        """BatchNorm works on dimension 1, which here does not hold the layer's channels."""
+        raw = self.unmerged(input) if self.axes < 2 and input.dim() > 1 else None
+        if raw is None or raw.shape[1] != self.out_channels:
+            raise ValueError(
+                f"a layer fused with a BatchNorm of {self.out_channels} channels expects a "
+                f"{self.axes + 2}-D input, got shape {tuple(input.shape)}"
+            )
+        normed = (raw.movedim(1, -1) - self.mean) * self.scale + self.shift
+        return normed.movedim(-1, 1).contiguous().to(input.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_precision(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return (
+                torch.empty_like(moved, dtype=torch.float32).copy_(tensor) if moved.dtype in HALF else moved
+            )
+
+        self.dtype = fn(self.scale.new_empty(0, dtype=self.dtype)).dtype
+        return super()._apply(keeping_precision, recurse)
+
+
+class MergedAdder(nn.Module):
+    """Takes the place of a merged adder layer, and holds a fused layer for each place where it was merged.
+
+    Code that `fuse` did not rewrite may still call it, and gets what the adder layer alone gave.
+    """
+
+    fused0: FusedAdder
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        public = {k: v for k, v in vars(layer).items() if not k.startswith("_") and not isinstance(v, Tensor)}
+        vars(self).update(public)
+        self.register_parameter("bias", layer.bias)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.fused0.weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(input, Tensor):
+            return _as_leaf(self, input, None)
+        if self.fused0.dtype in HALF:
+            raise RuntimeError(
+                f"raw adder outputs cannot be {self.fused0.dtype}: they lie far from zero and vary little. "
+                "This layer was called apart from the BatchNorm that fuse merged it with, by code that fuse "
+                "could not trace or with other arguments. Keep the model in float32 and use torch.autocast"
+            )
+        return self.fused0.unmerged(input)
+
+
+def _as_leaf(module: nn.Module, input: Any, residual: Any) -> Any:
+    """Under torch.fx the module is one call, since what it does depends on its input's shape."""
+    if not isinstance(input, fx.Proxy):
+        raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+    tracer: Any = input.tracer
+    args = (input,) if residual is None else (input, residual)
+    return tracer.create_proxy("call_module", tracer.path_of_module(module), args, {})
