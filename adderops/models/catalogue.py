@@ -1,6 +1,7 @@
 """The models by name, with the input that each was designed for."""
 
 import inspect
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,6 +64,11 @@ def create(name: str, layer: str | None = None, **options: Any) -> nn.Module:
     found = entry(name)
     if unknown := options.keys() - found.defaults.keys():
         raise ValueError(f"{name} has no option {min(unknown)!r}: it takes {', '.join(found.defaults)}")
+    for key, value in options.items():
+        if isinstance(found.defaults[key], int) and not (
+            isinstance(value, numbers.Integral) and int(value) > 0
+        ):
+            raise ValueError(f"{key} must be a positive whole number, got {value!r}")
     if layer not in (None, found.layer):
         if "layer" not in found.defaults:
             raise ValueError(f"{name} is built from Ghost layers only, not {layer!r}")
