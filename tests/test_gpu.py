@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import fcntl
+import functools
 
 import pytest
 import torch
@@ -144,13 +146,19 @@ def test_graph_of_a_training_step(device):
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()), rtol=0, atol=2e-4)
 
 
-@with_both_gradients
+@functools.cache
+def after_a_relu(case, sign):
+    """Operands and the formula's results, which take seconds."""
+    input, *rest = case.tensors()
+    return (input.relu(), *rest), formula.adder_conv2d(case, input.relu(), *rest, sign)
+
+
 @over("layout", LAYOUTS)
+@with_both_gradients
 @over("case", LAYERS)
 def test_realistic_layers(device, case, layout, sign):
-    input, weight, bias, grad = case.tensors()
-    input, repeats = input.relu(), 22
-    output, input_grad, weight_grad = formula.adder_conv2d(case, input, weight, bias, grad, sign)
+    (input, weight, bias, grad), (output, input_grad, weight_grad) = after_a_relu(case, sign)
+    repeats = 22
     operands = input.repeat(repeats, 1, 1, 1), weight, bias, grad.repeat(repeats, 1, 1, 1)
     assert_within(
         passes(case, *in_layout(layout, [t.to(device) for t in operands]), sign),
@@ -178,6 +186,19 @@ def test_more_than_65535_groups(device, channels):
     )
 
 
+@pytest.fixture
+def most_of_the_memory(tmp_path_factory):
+    """For one test at a time, among all of xdist's workers."""
+    with open(tmp_path_factory.getbasetemp().parent / "gpu-memory.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 56e9:
+            pytest.skip("needs 56 GB of GPU memory")
+        yield
+        torch.cuda.empty_cache()
+
+
+@pytest.mark.usefixtures("most_of_the_memory")
 @pytest.mark.parametrize("groups", [1, 16], ids=["dense", "depthwise"])
 @pytest.mark.parametrize(
     ("batch", "height", "layout"),
@@ -186,9 +207,6 @@ def test_more_than_65535_groups(device, channels):
 )
 def test_more_than_2_to_the_31_elements_and_65535_blocks(device, batch, height, layout, groups):
     """Only the last row of the last image has a gradient, so the formula needs only that row."""
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 56e9:
-        pytest.skip("needs 56 GB of GPU memory")
     case = Case(1, 16, 16, (1, 2048), groups=groups, **POINTWISE)
     row, weight, bias, row_grad = case.tensors()
     input, grad = (
