@@ -24,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--quick", action="store_true", help="take the suite's short list of cases")
     add("--rehearse", action="store_true", help="run everything once, which fills the compile caches")
     add("--rounds", type=int, default=Session.rounds, help="default: %(default)s")
+    add("--checkpoint", type=Path, action="append", default=[], help="a further trained network to time")
     options = vars(parser.parse_args(arguments))
     if options["device"] == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device")

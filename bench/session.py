@@ -14,7 +14,7 @@ import re
 import statistics
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -48,6 +48,7 @@ class Session:
     quick: bool = False  # a suite that has a short list of cases takes it
     rehearse: bool = False  # every call runs once, which fills compile caches, and the times mean nothing
     rounds: int = 15
+    checkpoint: Sequence[Path] = ()  # from adderops train, for the suites that time trained networks
     seconds: float = 0.1  # for each contender of a case; a slow one gets fewer rounds
 
     def __post_init__(self) -> None:
