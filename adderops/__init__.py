@@ -5,6 +5,7 @@ from adderops.acceleration import accelerate
 from adderops.adaptive import adaptive_rate, rescale_gradients
 from adderops.backends import use_backend
 from adderops.checkpoint import load_checkpoint
+from adderops.conversion import convert
 from adderops.fusion import fuse
 from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLinear
 from adderops.layers.ghost import GhostBottleneck, GhostModule, GhostModuleV2
@@ -18,6 +19,7 @@ __all__ = [
     "GhostModuleV2",
     "accelerate",
     "adaptive_rate",
+    "convert",
     "functional",
     "fuse",
     "load_checkpoint",

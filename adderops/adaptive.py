@@ -128,9 +128,11 @@ def _rescale(parameters: Iterable[Tensor], grad_scale: Tensor | None = None) -> 
             batches[kind].append((grad, eta * math.sqrt(grad.numel())))
     for (device, dtype, mesh), batch in batches.items():
         grads = [grad for grad, _ in batch]
-        norms: list[Any] = list(torch._foreach_norm(grads, 2, torch.promote_types(dtype, torch.float32)))
-        if mesh is not None:
-            norms = [norm.full_tensor() for norm in norms]
+        wide = torch.promote_types(dtype, torch.float32)
+        if mesh is None:
+            norms = list(torch._foreach_norm(grads, 2, wide))
+        else:  # sharded: the norm is the whole gradient's
+            norms = [torch.linalg.vector_norm(grad.to(wide)).full_tensor() for grad in grads]
             grads = [grad.to_local() for grad in grads]  # type: ignore[attr-defined]
         if grad_scale is not None:
             torch._foreach_div_(norms, grad_scale.to(device, non_blocking=True))

@@ -1,14 +1,120 @@
-"""Loading weights from a file."""
+"""Loading weights from a file, without running any code that it holds."""
 
+import argparse
 import os
+import pickle
+import re
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
+from torch import Tensor, nn
+
+# Where training scripts put the weights, beside the epoch and the optimizer's state.
+_WRAPPERS = ("state_dict", "model", "model_state_dict", "net")
 
 
 def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Load a state dict, ours or the AdderNet authors', strictly. Only tensors are ever unpickled."""
-    state = torch.load(path, map_location="cpu", weights_only=True)
-    consume_prefix_in_state_dict_if_present(state, "module.")
-    model.load_state_dict(state)
+    """Load weights strictly: ours, the AdderNet authors' or timm's. After an error the model is unchanged.
+
+    The file comes from `torch.save` or safetensors and holds a state dict, bare or wrapped. The prefixes of
+    DataParallel and torch.compile may be in the file, in the model or in both. Only data is ever unpickled.
+    """
+    path = os.fspath(path)
+    current = model.state_dict()
+    if any(isinstance(value, Tensor) and value.is_meta for value in current.values()):
+        raise ValueError("the model is on the meta device and cannot hold weights: call to_empty first")
+    state = _in_the_models_names(_unwrapped(_read(path), path), model, current)
+    _complete_ties(state, model)
+    backup = {key: value.to("cpu", copy=True) for key, value in current.items() if isinstance(value, Tensor)}
+    try:
+        model.load_state_dict(state)
+    except BaseException as error:
+        # torch copies what matches before it raises.
+        current.update(backup)
+        model.load_state_dict(current)
+        if isinstance(error, RuntimeError):
+            raise RuntimeError(f"{path} does not match the model. {error}") from None
+        raise
+
+
+def _read(path: str) -> Any:
+    with open(path, "rb") as file:
+        # The name proves nothing. Safetensors has a JSON header after its 8-byte length.
+        is_safetensors = file.read(9)[8:] == b"{"
+        file.seek(0)
+        try:
+            if is_safetensors:
+                from safetensors.torch import load_file
+
+                return load_file(path)
+            # timm saves its command line, as a Namespace, which only holds data.
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # damaged input ends in many kinds of error
+            if isinstance(error, pickle.UnpicklingError) and (
+                found := re.search(r"GLOBAL (\S+)", str(error))
+            ):
+                raise ValueError(
+                    f"{path} holds a pickled {found[1]}, and unpickling objects could run code. "
+                    "Save model.state_dict() instead"
+                ) from None
+            raise ValueError(
+                f"{path} is not a state dict from torch.save or safetensors, or is truncated or damaged"
+            ) from error
+
+
+def _unwrapped(content: Any, path: str) -> Mapping[str, Any]:
+    if isinstance(content, Mapping):
+        for key in _WRAPPERS:
+            if isinstance(content.get(key), Mapping):
+                return _unwrapped(content[key], path)
+        named = all(isinstance(key, str) for key in content)
+        if named and (not content or any(isinstance(value, Tensor) for value in content.values())):
+            return content
+    found = (
+        f"the keys {list(content)[:10]}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
+    )
+    raise ValueError(f"{path} holds {found}, not a state dict, bare or under one of {_WRAPPERS}")
+
+
+def _bare_names(modules: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
+    """The modules' names without torch.compile's parts, or the leading "module" parts that all keys have."""
+
+    def parts(name: str) -> list[str]:
+        return [part for part in name.split(".") if part != "_orig_mod"]
+
+    shared = os.path.commonprefix([parts(key)[:-1] for key in keys])
+    depth = next((index for index, part in enumerate(shared) if part != "module"), len(shared))
+    return {name: ".".join(parts(name)[depth:]) for name in modules}
+
+
+def _in_the_models_names(state: Mapping[str, Any], model: nn.Module, keys: Iterable[str]) -> dict[str, Any]:
+    # A wrapper comes before the module inside it, which therefore wins.
+    ours = _bare_names((name for name, _ in model.named_modules(remove_duplicate=False)), keys)
+    actual = {bare: name for name, bare in ours.items()}
+    versions = getattr(state, "_metadata", {})
+    theirs = _bare_names([*versions, *(key.rpartition(".")[0] for key in state)], state)
+    renamed = {name: actual.get(bare, name) for name, bare in theirs.items()}
+    result: Any = OrderedDict()
+    for key, value in state.items():
+        module, _, leaf = key.rpartition(".")
+        name = f"{renamed[module]}.{leaf}" if renamed[module] else leaf
+        if name in result:
+            raise RuntimeError(f"the checkpoint holds {name} twice, under different prefixes")
+        result[name] = value
+    # Modules read their version here. Nothing else is taken, since an entry can make torch swap parameters.
+    result._metadata = {renamed[name]: {"version": each.get("version")} for name, each in versions.items()}
+    return result
+
+
+def _complete_ties(state: dict[str, Any], model: nn.Module) -> None:
+    """Safetensors stores a shared tensor under only one of its names."""
+    tensors = {
+        key: value for key, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)
+    }
+    stored = {id(tensor): state[key] for key, tensor in tensors.items() if key in state}
+    state.update({key: stored[id(t)] for key, t in tensors.items() if key not in state and id(t) in stored})

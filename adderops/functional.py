@@ -8,6 +8,7 @@ from torch import Tensor
 from adderops import backends
 from adderops.ops import adder_conv
 from adderops.ops.arguments import Size, integer, padding_per_side, per_axis, sign_gradients
+from adderops.ops.dispatch import Operator
 
 __all__ = ["adder_conv1d", "adder_conv2d", "adder_linear", "l1_distance"]
 
@@ -39,7 +40,7 @@ def adder_conv2d(
     stride, dilation = per_axis("stride", stride), per_axis("dilation", dilation)
     padding = padding_per_side(padding, weight.shape[2:] if type(padding) is str else (), stride, dilation)
     options = stride, padding, dilation, integer("groups", groups), *sign_gradients(input_grad, weight_grad)
-    output = _convolve(input.unsqueeze(0) if unbatched else input, weight, bias, options)
+    output = _run(adder_conv.forward, input.unsqueeze(0) if unbatched else input, weight, bias, options)
     return output.squeeze(0) if unbatched else output
 
 
@@ -93,7 +94,7 @@ def adder_linear(
             f"a weight of shape {tuple(weight.shape)} expects {weight.shape[1]} features in the last "
             f"dimension, but the input has shape {tuple(input.shape)}"
         )
-    return _against_rows(input, weight, bias, sign_gradients(input_grad, weight_grad), False)
+    return _against_rows(adder_conv.forward, input, weight, bias, sign_gradients(input_grad, weight_grad))
 
 
 @torch.fx.wrap
@@ -115,36 +116,35 @@ def l1_distance(a: Tensor, b: Tensor) -> Tensor:
         )
     if a.numel() == 0 or b.numel() == 0:
         return (a.unsqueeze(-2) - b.unsqueeze(-3)).sum(-1)
-    # Subtracting from 0, unlike negating, never gives -0.0.
     if b.dim() == 2:
-        return 0 - _against_rows(a, b, None, (True, True), True)
+        return _against_rows(adder_conv.distance, a, b, None, (True, True))
     # Each pair of matrices is a group, with the rows of `a` as filters and those of `b` as pixels.
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (m, k), n, groups = a.shape[-2:], b.shape[-2], math.prod(batch)
     filters = a.expand(*batch, m, k).reshape(groups * m, k, 1, 1)
     pixels = b.expand(*batch, n, k).mT.reshape(1, groups * k, 1, n)
-    output = _convolve(pixels, filters, None, (*_POINTWISE, groups, True, True), True)
-    return 0 - output.reshape(*batch, m, n).contiguous()
+    output = _run(adder_conv.distance, pixels, filters, None, (*_POINTWISE, groups, True, True))
+    return output.reshape(*batch, m, n).contiguous()
 
 
 def _against_rows(
-    input: Tensor, weight: Tensor, bias: Tensor | None, signs: tuple[bool, bool], direct: bool
+    operator: Operator, input: Tensor, weight: Tensor, bias: Tensor | None, signs: tuple[bool, bool]
 ) -> Tensor:
     """The input's rows are the pixels of one channels-last image, or of none if there are no rows."""
     rows, (outputs, features) = math.prod(input.shape[:-1]), weight.shape
     image = input.reshape((0, 1, 1, features) if rows == 0 else (1, 1, rows, features)).permute(0, 3, 1, 2)
-    output = _convolve(image, weight.reshape(outputs, features, 1, 1), bias, (*_POINTWISE, 1, *signs), direct)
+    output = _run(operator, image, weight.reshape(outputs, features, 1, 1), bias, (*_POINTWISE, 1, *signs))
     return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], outputs).contiguous()
 
 
-def _convolve(
-    input: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[object, ...], direct: bool = False
+def _run(
+    operator: Operator, input: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[object, ...]
 ) -> Tensor:
     if bias is not None:
         if not isinstance(bias, Tensor):
             raise TypeError(f"bias must be a tensor or None, got {type(bias).__name__}")
         bias = _autocast(bias)
-    return adder_conv.forward((input, _autocast(weight), bias), (*options, direct, backends.chosen()))
+    return operator((input, _autocast(weight), bias), (*options, backends.chosen()))
 
 
 def _autocast(parameter: Tensor) -> Tensor:

@@ -5,8 +5,6 @@ import contextlib
 import pytest
 import torch
 
-import adderops
-
 _GPU = (pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 _ON_GPU = [pytest.param(name, marks=_GPU) for name in ("triton", "cuda")]
 
@@ -18,5 +16,7 @@ on_gpu_backends = pytest.mark.parametrize("device", _ON_GPU, indirect=True)
 @contextlib.contextmanager
 def placed(backend):
     """Selects the backend, in full float32 precision, and yields its device."""
+    import adderops  # which imports Triton, so not before conftest.py has set the environment
+
     with adderops.use_backend(backend), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield "cuda" if backend in ("triton", "cuda") else "cpu"

@@ -2,10 +2,13 @@
 
 from torch import nn
 
-from adderops.acceleration import timm_ghost
+from adderops.acceleration import authors_adder, timm_ghost
 from adderops.rewriting import Rule, copy_model, rewrite
 
-RULES: tuple[Rule, ...] = (timm_ghost.swap,)
+RULES: tuple[Rule, ...] = (
+    authors_adder.swap,
+    timm_ghost.swap,
+)
 
 
 def accelerate(model: nn.Module) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The adder convolution operator and its two gradient operators.
+"""The adder convolution operator, its two gradient operators, and the distance that `l1_distance` runs on.
 
 Padding is (top, left, bottom, right). `backend` is the name that the user chose, if any; it travels as an
 argument so that it reaches a backward pass that runs later, on another thread or in a compiled graph.
@@ -78,7 +78,7 @@ def _kernels(backend: str | None, input: _Description) -> AdderConvKernels:
     return backends.kernels(backends.select(backend, input[3], input[2]), "adder_conv")
 
 
-def _forward(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+def _forward(direct: bool, tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     input, weight, bias = tensors
     described = _describe(input)
     geometry, shape, strides = (_plan if tracing else _cached_plan)(
@@ -86,9 +86,8 @@ def _forward(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) ->
     )
     output = weight.new_empty_strided(shape, strides)
     if not tracing and shape[0]:
-        direct, backend = options[6:]
         bias = None if bias is None else bias.contiguous()
-        _kernels(backend, described).forward(
+        _kernels(options[6], described).forward(
             layout.dense(input), layout.dense(weight), bias, geometry, direct, output
         )
     return output
@@ -116,7 +115,7 @@ def _gradient(of_weight: bool, tracing: bool, tensors: Sequence[Tensor], options
 def _backward(
     grad: Tensor, saved: Sequence[Tensor], options: tuple[Any, ...], needs: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    *geometry, sign_input_grad, sign_weight_grad, _, backend = options
+    *geometry, sign_input_grad, sign_weight_grad, backend = options
     # One copy serves both gradients. Under vmap a tensor's layout cannot be asked.
     tensors = layout.dense(grad) if is_plain((grad,)) else grad, *saved
     return (
@@ -137,18 +136,42 @@ def _flops(output: Sequence[int], weight: Sequence[int]) -> int:
     return 2 * math.prod(output) * math.prod(weight[1:])
 
 
-_GEOMETRY = "int[2] stride, int[4] padding, int[2] dilation, int groups"
+_GEOMETRY = "int[2] stride, int[4] padding, int[2] dilation, SymInt groups"  # a batched distance has a group for each entry
+_FORWARD = (
+    f"(Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, "
+    "bool sign_input_grad, bool sign_weight_grad, str? backend) -> Tensor"
+)
 
 forward: Operator = Operator(
-    f"adder_conv2d(Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, "
-    "bool sign_input_grad, bool sign_weight_grad, bool direct, str? backend) -> Tensor",
-    compute=_forward,
+    f"adder_conv2d{_FORWARD}",
+    compute=functools.partial(_forward, False),
     backward=_backward,
     saved=2,
     tangent=adder_derivatives.output_tangent,
     vmap=lambda *call: mapped(forward, (MAPS, PARAMETER, PARAMETER), MAPS, *call),
     flops=lambda shapes, output: _flops(output, shapes[1]),
     portable=_portable,
+)
+
+
+def _distance(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+    if tensors[2] is not None:
+        raise RuntimeError("a distance takes no bias")
+    output = _forward(True, tracing, tensors, options)
+    return output if tracing else output.abs_()  # negating could give -0.0
+
+
+# The forward operator's negative, in the direct form. As an operator of its own it changes the sign in place,
+# and that of the gradients after they are summed, when they are small.
+distance: Operator = Operator(
+    f"window_distance{_FORWARD}",
+    compute=_distance,
+    backward=lambda *call: tuple(None if each is None else -each for each in _backward(*call)),
+    saved=2,
+    tangent=lambda *call: -adder_derivatives.output_tangent(*call),
+    vmap=lambda *call: mapped(distance, (MAPS, PARAMETER, PARAMETER), MAPS, *call),
+    flops=lambda shapes, output: _flops(output, shapes[1]),
+    portable=lambda *call: _portable(*call).abs(),
 )
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch import SymInt
+
 from adderops.backends.interface import ConvGeometry
 
 # Keeps every index that a kernel derives from the geometry far inside 64 bits.
@@ -19,7 +21,7 @@ def check_geometry(geometry: ConvGeometry, axes: int = 2) -> None:
         if len(values) != count:
             raise ValueError(f"{name} needs {count} values, got {values}")
         for value in values:
-            if not least <= value <= MAX_GEOMETRY:
+            if not isinstance(value, SymInt) and not least <= value <= MAX_GEOMETRY:
                 raise ValueError(f"{name} must lie between {least} and {MAX_GEOMETRY}, got {value}")
 
 
