@@ -1,6 +1,7 @@
 """Loading weights from a file, without running any code that it holds."""
 
 import argparse
+import itertools
 import os
 import pickle
 import re
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from adderops import checkpoint_format
 
 # Where training scripts put the weights, beside the epoch and the optimizer's state.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "net")
@@ -25,7 +28,10 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
     current = model.state_dict()
     if any(isinstance(value, Tensor) and value.is_meta for value in current.values()):
         raise ValueError("the model is on the meta device and cannot hold weights: call to_empty first")
-    state = _in_the_models_names(_unwrapped(_read(path), path), model, current)
+    content = _read(path)
+    checkpoint_format.check_version(content, path)
+    checkpoint_format.check_layer_kind(content, model, path)
+    state = _in_the_models_names(_unwrapped(content, path), model, current)
     _complete_ties(state, model)
     backup = {key: value.to("cpu", copy=True) for key, value in current.items() if isinstance(value, Tensor)}
     try:
@@ -87,8 +93,7 @@ def _bare_names(modules: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
     def parts(name: str) -> list[str]:
         return [part for part in name.split(".") if part != "_orig_mod"]
 
-    shared = os.path.commonprefix([parts(key)[:-1] for key in keys])
-    depth = next((index for index, part in enumerate(shared) if part != "module"), len(shared))
+    depth = min((len([*itertools.takewhile("module".__eq__, parts(key)[:-1])]) for key in keys), default=0)
     return {name: ".".join(parts(name)[depth:]) for name in modules}
 
 

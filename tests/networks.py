@@ -13,7 +13,7 @@ def batch(size=8, device="cpu", dtype=torch.float32):
 
 
 def network(device="cpu", dtype=torch.float32, frozen_norms=False):
-    """The same weights each time. Frozen norms hold the statistics of one batch, so samples are independent."""
+    """The same weights each time. Frozen norms hold one batch's statistics, so samples are independent."""
     torch.manual_seed(0)
     model = nn.Sequential(
         GhostModule(3, 6, 3),

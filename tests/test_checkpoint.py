@@ -173,3 +173,13 @@ def test_missing_file_and_meta_model(tmp_path):
     torch.save(network().state_dict(), tmp_path / "file")
     with pytest.raises(ValueError, match="meta device"):
         load_checkpoint(network().to("meta"), tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("version", "layer", "error", "message"),
+    [(99, "adder", ValueError, "format 99"), (1, "conv", RuntimeError, "weights of conv layers")],
+)
+def test_the_trainers_checkpoints_are_checked(tmp_path, version, layer, error, message):
+    content = {"adderops_format": version, "layer": layer, "state_dict": network().state_dict()}
+    torch.save(content, tmp_path / "file")
+    assert_fails_and_changes_nothing(tmp_path / "file", error, message)

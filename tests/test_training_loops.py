@@ -1,6 +1,5 @@
 """Ordinary training loops, with nothing in them for adder layers, against one plain float32 batch."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -150,13 +149,10 @@ def test_autocast_returns_float32(device, parameters):
 
 
 @on_fast_backends
-def test_the_authors_checkpoint_keeps_its_accuracy_under_bfloat16(device, data):
+def test_the_authors_checkpoint_keeps_its_accuracy_under_bfloat16(device, data, cifar10):
     model = adderops.models.resnet20().to(device, memory_format=torch.channels_last).eval()
     adderops.load_checkpoint(model, data / "ResNet20-AdderNet.pth")
-    with np.load(data / "cifar10_test.npz") as file:
-        images, labels = torch.from_numpy(file["images"]), torch.from_numpy(file["labels"])
-    mean, std = torch.tensor([0.4914, 0.4822, 0.4465]), torch.tensor([0.2023, 0.1994, 0.2010])
+    images, labels = cifar10(10000)
     with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
-        parts = (((part / 255 - mean) / std).permute(0, 3, 1, 2).to(device) for part in images.split(50))
-        accuracy = (torch.cat([model(part).argmax(1).cpu() for part in parts]) == labels).double().mean()
-    assert abs(accuracy - 0.9182) <= 0.003
+        answers = torch.cat([model(part.to(device)).argmax(1).cpu() for part in images.split(16)])
+    assert abs((answers == labels).double().mean() - 0.9182) <= 0.003

@@ -104,7 +104,9 @@ def convert(
     chosen = [name for name in layers if name not in kept]
     with_norm = [name for name in chosen if missing_norm == "add" and not flow.normalised[name]]
     fresh: dict[Tensor, nn.Parameter] = {}
-    new = {layers[name]: _adder(layers[name], name in with_norm, fresh, options) for name in chosen}
+    new: dict[nn.Module, nn.Module] = {
+        layers[name]: _adder(layers[name], name in with_norm, fresh, options) for name in chosen
+    }
     for name in chosen:
         nn.init.normal_(fresh[cast(Tensor, layers[name].weight)], std=weight_std)
     closing = [flow.closing[name] for name in chosen if zero_init_residual and name in flow.closing]

@@ -136,7 +136,8 @@ def _flops(output: Sequence[int], weight: Sequence[int]) -> int:
     return 2 * math.prod(output) * math.prod(weight[1:])
 
 
-_GEOMETRY = "int[2] stride, int[4] padding, int[2] dilation, SymInt groups"  # a batched distance has a group for each entry
+# The groups are symbolic, since a batched distance has one for each entry.
+_GEOMETRY = "int[2] stride, int[4] padding, int[2] dilation, SymInt groups"
 _FORWARD = (
     f"(Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, "
     "bool sign_input_grad, bool sign_weight_grad, str? backend) -> Tensor"
