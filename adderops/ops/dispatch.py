@@ -176,7 +176,7 @@ def _is_exporting_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def _needs(ctx: Any, saved: Sequence[Tensor]) -> Sequence[bool]:
+def _needs(ctx: Any, saved: Sequence[Tensor | None]) -> Sequence[bool]:
     """Which gradients this backward pass will use: `autograd.grad` may ask for fewer than require one."""
     needs, count = ctx.needs_input_grad[1:], len(saved)
     if (
