@@ -42,6 +42,7 @@ typedef struct {
   int64_t dtype;  /* of the input and its gradient; beside a 16-bit input, all else is float32 */
   int64_t sign;   /* gradients: nonzero for the sign form */
   int64_t direct; /* forward: nonzero to sum abs(x - w) as written, so that equal operands give exactly 0 */
+  int64_t activation; /* of a fused forward pass */
 } adderops_conv;
 
 typedef struct {
@@ -58,8 +59,6 @@ ADDEROPS_API adderops_conv_fn adderops_adder_conv_forward;
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_input_grad;
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_weight_grad;
 
-/* The Ghost operator, which adderops/backends/ghost_interface.py defines. */
-
 enum adderops_activation {
   ADDEROPS_IDENTITY,
   ADDEROPS_RELU,
@@ -67,6 +66,24 @@ enum adderops_activation {
   ADDEROPS_SILU,
   ADDEROPS_HARDSWISH
 };
+
+/* A fused adder layer: activation(forward * scale + shift + residual). The result has the input's dtype. */
+
+typedef struct {
+  const void *scale, *shift; /* of each output channel */
+  const void *residual;      /* laid out as the result, or NULL */
+} adderops_epilogue;
+
+typedef struct {
+  adderops_conv_tensors conv;
+  adderops_epilogue epilogue;
+} adderops_fused_conv_tensors;
+
+ADDEROPS_API const char *adderops_fused_adder_conv_forward(const adderops_conv *,
+                                                           const adderops_fused_conv_tensors *,
+                                                           const adderops_runtime *);
+
+/* The Ghost operator, which adderops/backends/ghost_interface.py defines. */
 
 typedef struct {
   int64_t input[4], output[4]; /* NCHW sizes */

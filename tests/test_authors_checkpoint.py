@@ -7,17 +7,7 @@ import torch.nn.functional as F
 
 import adderops
 from formula import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, relative_error
-
-
-def on_gpu(backend):
-    skip = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    return pytest.param(backend, marks=[pytest.mark.gpu, skip])
-
-
-@pytest.fixture(params=["reference", "cpu", on_gpu("triton"), on_gpu("cuda")])
-def device(request):
-    with adderops.use_backend(request.param), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield "cuda" if request.param in ("triton", "cuda") else "cpu"
+from placements import on_every_backend, on_fast_backends
 
 
 @pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
@@ -34,6 +24,7 @@ def model(data, device):
     return model.to(device).eval()
 
 
+@on_every_backend
 @pytest.mark.parametrize("index", range(4))
 def test_single_layers(data, device, dtype, index):
     with np.load(data / "layer_expected.npz") as file:
@@ -53,7 +44,7 @@ def test_single_layers(data, device, dtype, index):
     assert relative_error(layer.weight.grad, expected["grad_weight"]) <= GRADIENT_TOLERANCE
 
 
-@pytest.mark.parametrize("device", ["cpu", on_gpu("triton"), on_gpu("cuda")], indirect=True)
+@on_fast_backends
 class TestNetwork:
     """In float32, ReLUs near zero flip, so only float64 can be compared closely."""
 

@@ -62,6 +62,51 @@ def test_tiling(device, threads, case, layout, count):
     check(case, device, *in_layout(layout, case.tensors()), sign=count == 1)
 
 
+class TestSkipping:
+    """Inputs after a ReLU and widely spread weights, as in a trained network, which let the kernels skip terms."""
+
+    CASE = Case(3, 20, 17, (19, 18))
+
+    def tensors(self, case=CASE, dtype=torch.float32):
+        input, weight, bias, grad = case.tensors(dtype)
+        return [input.relu() / 2, weight * 8, bias, grad]
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+    @over("layout", LAYOUTS)
+    @over(
+        "case",
+        {
+            "3x3": CASE,
+            "5x5": Case(2, 24, 26, (25, 20), (5, 5), groups=2),
+            "1x1": Case(2, 150, 33, (20, 20), **POINTWISE),
+        },
+    )
+    def test_matches_formula(self, device, case, layout, dtype):
+        check(case, device, *in_layout(layout, self.tensors(case, dtype)))
+
+    @pytest.mark.parametrize("value", [-0.0, -1e-3, -7.0, 25.0, 1e4])
+    def test_one_input_outside_the_usual_range(self, device, value):
+        input, *others = self.tensors()
+        input[1, 18, 4, 5] = value
+        check(self.CASE, device, input, *others)
+
+    def test_weights_on_the_edges_of_the_range(self, device):
+        input, weight, bias, grad = self.tensors()
+        check(self.CASE, device, input.clamp(max=1), weight.round(), bias, grad)
+
+    @pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
+    @pytest.mark.parametrize("operand", [0, 3], ids=["input", "upstream"])
+    def test_non_finite_values(self, device, operand, value):
+        tensors = self.tensors()
+        tensors[operand][1, 2, 4, 5] = value
+        output, input_grad, _ = run(self.CASE, device, *tensors)
+        expected = formula.adder_conv2d(self.CASE, *tensors)
+        assert torch.equal(output.isfinite(), expected[0].isfinite())
+        assert formula.relative_error(input_grad[::2], expected[1][::2]) <= formula.GRADIENT_TOLERANCE
+        if operand == 3:
+            assert torch.equal(input_grad.isfinite(), expected[1].isfinite())
+
+
 @pytest.mark.parametrize("cpu_variant", ["sanitized"], indirect=True)
 @over("layout", LAYOUTS)
 @over("case", PREFETCHED)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from adderops.backends.ghost_interface import ACTIVATIONS
 from adderops.backends.interface import ConvGeometry
 
 DIRECTORY = Path(__file__).parents[1] / "lib"
@@ -36,6 +37,7 @@ class Conv(ctypes.Structure):
         ("dtype", c_int64),
         ("sign", c_int64),
         ("direct", c_int64),
+        ("activation", c_int64),
     )
 
 
@@ -47,9 +49,10 @@ def conv_params(
     *,
     sign: bool = False,
     direct: bool = False,
+    activation: str = "identity",
 ) -> Conv:
     layouts = (input.shape, input.stride()), (weight.shape, weight.stride()), (output.shape, output.stride())
-    return _conv_params(layouts, geometry, input.dtype, sign, direct)
+    return _conv_params(layouts, geometry, input.dtype, sign, direct, activation)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,9 +62,20 @@ def _conv_params(
     dtype: torch.dtype,
     sign: bool,
     direct: bool,
+    activation: str,
 ) -> Conv:
     stride, padding, dilation, groups = geometry
-    return Conv(*layouts, stride, padding[:2], dilation, groups, DTYPES.index(dtype), sign, direct)
+    return Conv(
+        *layouts,
+        stride,
+        padding[:2],
+        dilation,
+        groups,
+        DTYPES.index(dtype),
+        sign,
+        direct,
+        ACTIVATIONS.index(activation),
+    )
 
 
 class Library:

@@ -23,12 +23,12 @@ template <int Step, class T> ADDEROPS_INLINE Vec<T> gather(const T *from, int64_
   }
 }
 
-template <int Step, class T> ADDEROPS_INLINE void scatter(const T *from, int64_t count, T *to, int64_t step) {
+template <int Step, class T> ADDEROPS_INLINE void scatter(Vec<T> value, int64_t count, T *to, int64_t step) {
   if constexpr (Step == 1)
-    return store_first(to, load(from), count);
+    return store_first(to, value, count);
 #ifdef __AVX512F__
   if constexpr (Step == 2 && sizeof(T) == 4) {
-    const Vec<T> value = load(from);
+
     const uint32_t mask = 0x55555555u >> (32 - 2 * count);
     _mm512_mask_storeu_ps(to, mask, shuffle(value, value, [](int i) { return i / 2; }));
     if (count > 8)
@@ -37,7 +37,7 @@ template <int Step, class T> ADDEROPS_INLINE void scatter(const T *from, int64_t
   }
 #endif
   for (int64_t i = 0; i < count; ++i)
-    to[i * step] = from[i];
+    to[i * step] = value[i];
 }
 
 } // namespace
@@ -80,14 +80,34 @@ template <class T> void CellMap<T>::pack(const T *tensor, int64_t channels, T *p
 }
 
 template <class T> void CellMap<T>::unpack(const T *packed, int64_t channels, T *tensor) const {
+  const auto unchanged = [](int64_t) { return [](Vec<T> values, int64_t, int64_t) { return values; }; };
   if (transposed_)
-    unpack_transposed(packed, channels, tensor);
+    unpack_transposed(packed, channels, tensor, unchanged);
   else if (step_ == 1)
-    unpack_planar<1>(packed, channels, tensor);
+    unpack_planar<1>(packed, channels, tensor, unchanged);
   else if (step_ == 2)
-    unpack_planar<2>(packed, channels, tensor);
+    unpack_planar<2>(packed, channels, tensor, unchanged);
   else
-    unpack_planar<kAnyStep>(packed, channels, tensor);
+    unpack_planar<kAnyStep>(packed, channels, tensor, unchanged);
+}
+
+template <class T>
+void CellMap<T>::unpack(const T *packed, int64_t channels, T *tensor, const Epilogue<T> &epilogue) const {
+  epilogue.with_finish([&](auto finish) {
+    const auto with = [&](Vec<T> scale, Vec<T> shift) {
+      return [=](Vec<T> values, int64_t offset, int64_t lanes) {
+        return finish(values, scale, shift, offset, lanes);
+      };
+    };
+    if (transposed_)
+      unpack_transposed(packed, channels, tensor, [&](int64_t c) {
+        const int64_t lanes = std::min<int64_t>(kLanes<T>, channels - c);
+        return with(load_first(epilogue.scale + c, lanes), load_first(epilogue.shift + c, lanes));
+      });
+    else
+      unpack_planar<1>(packed, channels, tensor,
+                       [&](int64_t c) { return with(splat(epilogue.scale[c]), splat(epilogue.shift[c])); });
+  });
 }
 
 // Every store is a whole vector. Zeros go first, and each piece overwrites the spill of the one before.
@@ -108,14 +128,16 @@ void CellMap<T>::pack_planar(const T *tensor, int64_t channels, T *packed) const
 }
 
 template <class T>
-template <int Step>
-void CellMap<T>::unpack_planar(const T *packed, int64_t channels, T *tensor) const {
+template <int Step, class FinishOf>
+void CellMap<T>::unpack_planar(const T *packed, int64_t channels, T *tensor,
+                               const FinishOf &finish_of) const {
   const int64_t step = step_;
   for (int64_t c = 0; c < channels; ++c) {
     const T *from = packed + c * stride_;
-    T *to = tensor + c * channel_stride_;
-    for (const Piece &piece : pieces_)
-      scatter<Step>(from + piece.cell, piece.count, to + piece.offset, step);
+    const int64_t first = c * channel_stride_;
+    const auto finish = finish_of(c);
+    for (const auto [cell, offset, count] : pieces_)
+      scatter<Step>(finish(load(from + cell), first + offset, count), count, tensor + first + offset, step);
   }
 }
 
@@ -149,7 +171,10 @@ template <class T> void CellMap<T>::pack_transposed(const T *tensor, int64_t cha
     store(packed + c * stride + cells_, Vec<T>{});
 }
 
-template <class T> void CellMap<T>::unpack_transposed(const T *packed, int64_t channels, T *tensor) const {
+template <class T>
+template <class FinishOf>
+void CellMap<T>::unpack_transposed(const T *packed, int64_t channels, T *tensor,
+                                   const FinishOf &finish_of) const {
   constexpr int L = kLanes<T>;
   const int64_t stride = stride_;
   const auto square = [&](int64_t cell, int64_t c, auto count) {
@@ -160,12 +185,12 @@ template <class T> void CellMap<T>::unpack_transposed(const T *packed, int64_t c
     for (int i = 0; i < L; ++i)
       rows[i] = i < count ? load(from + i * stride) : Vec<T>{};
     transpose(rows);
-    ADDEROPS_UNROLL
-    for (int i = 0; i < L; ++i)
-      if (offsets[i] != kNoPixel) {
-        T *to = tensor + c + offsets[i];
-        std::is_integral_v<decltype(count)> ? store_first(to, rows[i], count) : store(to, rows[i]);
-      }
+    const auto finish = finish_of(c);
+    ADDEROPS_UNROLL for (int i = 0; i < L; ++i) if (offsets[i] != kNoPixel) {
+      rows[i] = finish(rows[i], c + offsets[i], count);
+      T *to = tensor + c + offsets[i];
+      std::is_integral_v<decltype(count)> ? store_first(to, rows[i], count) : store(to, rows[i]);
+    }
   };
   for (int64_t cell = 0; cell < cells_; cell += L) {
     int64_t c = 0;

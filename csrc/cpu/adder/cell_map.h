@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "conv.h"
+#include "epilogue.h"
 
 namespace adderops {
 
@@ -21,6 +21,8 @@ public:
   // `tensor` points at the first channel to copy. Cells outside every run are packed as zeros.
   void pack(const T *tensor, int64_t channels, T *packed) const;
   void unpack(const T *packed, int64_t channels, T *tensor) const;
+  // For maps whose runs have no gaps between their pixels.
+  void unpack(const T *packed, int64_t channels, T *tensor, const Epilogue<T> &epilogue) const;
 
 private:
   struct Piece { // at most a vector's worth of a run
@@ -29,9 +31,12 @@ private:
   static constexpr int64_t kNoPixel = -1;
 
   template <int Step> void pack_planar(const T *tensor, int64_t channels, T *packed) const;
-  template <int Step> void unpack_planar(const T *packed, int64_t channels, T *tensor) const;
+  // `finish_of(channel)` gives the function (values, offset, lanes) that each vector passes through.
+  template <int Step, class FinishOf>
+  void unpack_planar(const T *packed, int64_t channels, T *tensor, const FinishOf &finish_of) const;
   void pack_transposed(const T *tensor, int64_t channels, T *packed) const;
-  void unpack_transposed(const T *packed, int64_t channels, T *tensor) const;
+  template <class FinishOf>
+  void unpack_transposed(const T *packed, int64_t channels, T *tensor, const FinishOf &finish_of) const;
 
   bool transposed_;
   int64_t cells_, stride_, channel_stride_, step_;

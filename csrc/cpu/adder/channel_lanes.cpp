@@ -3,6 +3,7 @@
 //
 // Each row of targets is cut into segments within which every tap is either all padding or none.
 #include "blocks.h"
+#include "epilogue.h"
 #include "lookahead.h"
 #include "terms.h"
 
@@ -140,39 +141,41 @@ template <class T> void ChannelLanes<T>::forward(const Call<T> &call) {
   const Stencil stencil = Stencil::of_output(conv);
   const int64_t tasks = count_tasks(call, stencil);
   parallel_tasks(call.runtime, call.threads(kTermCost), tasks, [&](int64_t task) {
-    each_segment<T>(conv, stencil, call.input, {call.result}, taps.stride, tasks, task,
-                    [&](const Segment &s, Lookahead &ahead) {
-                      each_tile<T>(
-                          s.pixels, conv.groups, ahead,
-                          [&]<int P, int V>(Int<P>, Int<V>, int64_t pixel, int64_t c, auto lanes) {
-                            const T *input = call.input + pixel * s.source_step + c,
-                                    *weight = taps.values.data() + c;
-                            Vec<T> sums[P][V];
-                            ADDEROPS_UNROLL
-                            for (int v = 0; v < V; ++v) {
-                              Vec<T> initial =
-                                  call.operand ? load_lanes(call.operand + c + v * L, lanes) : Vec<T>{};
-                              for (const int64_t tap : s.padded)
-                                initial -= abs(load(weight + tap + v * L));
-                              ADDEROPS_UNROLL
-                              for (int p = 0; p < P; ++p)
-                                sums[p][v] = initial;
-                            }
-                            for (const Read &read : s.reads) {
-                              const T *x = opaque(input + read.source);
-                              ADDEROPS_UNROLL for (int v = 0; v < V; ++v) {
-                                const Vec<T> w = load(weight + read.weight + v * L);
-                                ADDEROPS_UNROLL
-                                for (int p = 0; p < P; ++p)
-                                  sums[p][v] -= abs(w - load_lanes(x + p * s.source_step + v * L, lanes));
-                              }
-                            }
-                            T *out = call.result + s.target + pixel * s.target_step + c;
-                            ADDEROPS_UNROLL
-                            for (int i = 0; i < P * V; ++i)
-                              store_lanes(out + i / V * s.target_step + i % V * L, sums[i / V][i % V], lanes);
-                          });
-                    });
+    each_segment<T>(
+        conv, stencil, call.input, {call.result}, taps.stride, tasks, task,
+        [&](const Segment &s, Lookahead &ahead) {
+          each_tile<T>(s.pixels, conv.groups, ahead,
+                       [&]<int P, int V>(Int<P>, Int<V>, int64_t pixel, int64_t c, auto lanes) {
+                         const T *input = call.input + pixel * s.source_step + c,
+                                 *weight = taps.values.data() + c;
+                         Vec<T> sums[P][V];
+                         ADDEROPS_UNROLL
+                         for (int v = 0; v < V; ++v) {
+                           Vec<T> initial =
+                               call.operand ? load_lanes(call.operand + c + v * L, lanes) : Vec<T>{};
+                           for (const int64_t tap : s.padded)
+                             initial -= abs(load(weight + tap + v * L));
+                           ADDEROPS_UNROLL
+                           for (int p = 0; p < P; ++p)
+                             sums[p][v] = initial;
+                         }
+                         for (const Read &read : s.reads) {
+                           const T *x = opaque(input + read.source);
+                           ADDEROPS_UNROLL for (int v = 0; v < V; ++v) {
+                             const Vec<T> w = load(weight + read.weight + v * L);
+                             ADDEROPS_UNROLL
+                             for (int p = 0; p < P; ++p)
+                               sums[p][v] -= abs(w - load_lanes(x + p * s.source_step + v * L, lanes));
+                           }
+                         }
+                         T *out = call.result + s.target + pixel * s.target_step + c;
+                         ADDEROPS_UNROLL
+                         for (int i = 0; i < P * V; ++i)
+                           store_lanes(out + i / V * s.target_step + i % V * L, sums[i / V][i % V], lanes);
+                       });
+          if (call.epilogue)
+            call.epilogue->apply(call.result, conv.output, {s.target, s.target + s.pixels * conv.groups});
+        });
   });
 }
 

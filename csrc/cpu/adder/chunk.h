@@ -16,15 +16,16 @@ template <class T> struct Chunk {
   int64_t slice;
   bool first_tile; // of the slice
 
-  int64_t first_row, rows; // `first_row` counts over all groups
-  Range sources;           // within the group
-  const T *cells;          // the packed source
-  std::span<const Step> steps;
-  const T *operand; // packed
-  T *out;           // packed
-  int64_t stride;   // between the rows of `operand` and of `out`
+  int64_t first_row, rows;           // `first_row` counts over all groups
+  Range sources;                     // within the group
+  const T *cells;                    // the packed source
+  std::span<const Step> taps, steps; // of the first source channel, and of all
+  const T *operand;                  // packed
+  T *out;                            // packed
+  int64_t stride;                    // between the rows of `operand` and of `out`
 
   int64_t weight, weight_stride; // the first row's offset in the weight, and the distance to the next
+  int64_t source_weight_stride;  // the distance between source channels
 };
 
 // A register tile adds up at most this many terms before they join the total, which bounds rounding.

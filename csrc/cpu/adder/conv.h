@@ -76,6 +76,8 @@ private:
   }
 };
 
+template <class T> struct Epilogue;
+
 template <class T> struct Call {
   const Conv &conv;
   const adderops_runtime &runtime;
@@ -83,6 +85,7 @@ template <class T> struct Call {
   const T *operand; // the bias or null, or the output's gradient
   T *result;
   bool sign, direct;
+  const Epilogue<T> *epilogue; // of a fused forward pass, or null
 
   // Waking a thread costs about as much as this many terms.
   static constexpr double kTermsPerThread = 3e5;

@@ -21,6 +21,7 @@ template <class T> double measure(const T *filter, const T *neighbour, int64_t s
   double total = 0;
   for (int64_t begin = 0; begin < size; begin += kPiece) {
     Vec<T> sums{}, own{}, difference{};
+
     const auto add = [&](Vec<T> w, Vec<T> v) { sums += w, own += abs(w), difference += abs(w - v); };
     const int64_t end = std::min(size, begin + kPiece);
     int64_t i = begin;
@@ -34,7 +35,7 @@ template <class T> double measure(const T *filter, const T *neighbour, int64_t s
 
 } // namespace
 
-template <class T> std::vector<T> filter_sums_if_expandable(const Call<T> &call) {
+template <class T> Filters<T> measure_filters(const Call<T> &call) {
   const Conv &conv = call.conv;
   if (conv.out_channels < kMinFilters)
     return {};
@@ -50,15 +51,15 @@ template <class T> std::vector<T> filter_sums_if_expandable(const Call<T> &call)
       sums[k] = T(measure(filter, neighbour, conv.window, norms[k]));
     }
   });
-  Norms squares;
+  Norms total;
   for (const Norms &n : norms)
-    squares.own += n.own * n.own, squares.difference += n.difference * n.difference;
-  if (!std::isfinite(squares.own) || !(squares.own <= 4 * squares.difference))
+    total.own += n.own * n.own, total.difference += n.difference * n.difference;
+  if (!std::isfinite(total.own) || !(total.own <= 4 * total.difference))
     return {};
-  return sums;
+  return {true, std::move(sums)};
 }
 
-template std::vector<float> filter_sums_if_expandable(const Call<float> &);
-template std::vector<double> filter_sums_if_expandable(const Call<double> &);
+template Filters<float> measure_filters(const Call<float> &);
+template Filters<double> measure_filters(const Call<double> &);
 
 } // namespace adderops

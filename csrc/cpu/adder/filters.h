@@ -11,8 +11,11 @@ namespace adderops {
 // to |x - w|. But no window is close to two filters that are far apart: |w - v| <= |x - w| + |x - v|. So if
 // neighbouring filters differ by about their own size, they lose under two bits on any input. A shared offset
 // or a non-finite weight fails that test.
-//
-// Returns the filters' sums if the expanded forms are accurate and pay, and nothing otherwise.
-template <class T> std::vector<T> filter_sums_if_expandable(const Call<T> &call);
+template <class T> struct Filters {
+  bool expandable = false; // accurately, and at a gain
+  std::vector<T> sums;
+};
+
+template <class T> Filters<T> measure_filters(const Call<T> &call);
 
 } // namespace adderops

@@ -3,8 +3,10 @@
 // A register tile holds a few output channels by a few vectors of pixels. Each step loads the vectors once
 // and broadcasts one weight a channel, straight from the caller's tensor.
 #include "filters.h"
+#include "skipping.h"
 #include "sweep.h"
 #include "terms.h"
+#include "window_sums.h"
 
 namespace adderops {
 namespace {
@@ -13,13 +15,8 @@ namespace {
 constexpr int tile_vectors(int rows) { return kRegisters == 32 ? (rows > 6 ? 3 : 4) : (rows > 2 ? 2 : 4); }
 template <class Term> constexpr int kTileRows = kRegisters == 32 ? 8 : Term::kConstants ? 5 : 6;
 
-template <class T> struct Operands {
-  const T *window_sums; // of x, to subtract in the expanded form
-  const T *initial;     // each row's starting value, or null to add to what is there
-};
-
 template <class Term, int R, int V, class T>
-__attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Operands<T> &in,
+__attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Totals<T> &in,
                                               const Strip<T> &strip, int64_t cell, int64_t count) {
   const auto [row, first, steps, weight, weight_stride] = strip;
   constexpr int L = kLanes<T>;
@@ -63,58 +60,48 @@ __attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Opera
   }
 }
 
-// The sum of each target's window over a chunk: channels first, so that the taps see a single plane.
-template <class T> const T *sum_windows(const Chunk<T> &chunk) {
-  constexpr int L = kLanes<T>;
-  const Tile<T> &tile = chunk.tile;
-  const int64_t stride = tile.source_map.stride();
-  T *planes = chunk.scratch.template get<T>(stride + tile.vectors * L), *sums = planes + stride;
-  const auto add_up = [](int64_t vectors, int64_t count, const auto &addend, T *to) {
-    in_blocks<8, 2, 1>(vectors, [&]<int V>(Int<V>, int64_t vector) {
-      Vec<T> totals[V] = {};
-      for (int64_t i = 0; i < count; ++i) {
-        const T *from = opaque(addend(i) + vector * L);
-        ADDEROPS_UNROLL
-        for (int v = 0; v < V; ++v)
-          totals[v] += load(from + v * L);
-      }
-      ADDEROPS_UNROLL
-      for (int v = 0; v < V; ++v)
-        store(to + (vector + v) * L, totals[v]);
-    });
-  };
-  add_up(
-      tile.source_vectors + 1, chunk.sources.size(), [&](int64_t c) { return chunk.cells + c * stride; },
-      planes);
-  add_up(tile.vectors, tile.taps.size(), [&](int64_t t) { return planes + tile.taps[t].cell; }, sums);
-  return sums;
-}
-
-template <class Term, class T> void run(const Call<T> &call, const T *initial) {
-  const Stencil stencil = Stencil::of_output(call.conv);
-  Sweep<T>({call, stencil, call.input, nullptr, call.result, Term::kExpanded ? 0.5 : 0.8})
-      .run([&](const Chunk<T> &chunk) {
-        const Operands<T> in{Term::kExpanded ? sum_windows(chunk) : nullptr,
-                             chunk.sources.begin == 0 ? initial + chunk.first_row : nullptr};
-        cover<kTileRows<Term>, tile_vectors>(chunk, call.weight,
-                                             [&](auto rows, auto vectors, const auto &...where) {
-                                               register_tiles<Term, rows, vectors>(chunk, in, where...);
-                                             });
-      });
+template <class Term, class T>
+void run(const Call<T> &call, const Sweep<T> &sweep, const T *initial, bool skipping) {
+  sweep.run([&](const Chunk<T> &chunk) {
+    const WindowSums<T> windows = Term::kExpanded ? sum_windows(chunk) : WindowSums<T>{};
+    const Totals<T> totals{windows.sums, chunk.sources.begin == 0 ? initial + chunk.first_row : nullptr};
+    if (skipping && windows.non_negative)
+      return add_minima_skipping(chunk, call.weight, totals);
+    cover<kTileRows<Term>, tile_vectors>(chunk, call.weight,
+                                         [&](auto rows, auto vectors, const auto &...where) {
+                                           register_tiles<Term, rows, vectors>(chunk, totals, where...);
+                                         });
+  });
 }
 
 } // namespace
 
 template <class T> void PixelLanes<T>::forward(const Call<T> &call) {
-  const bool direct = call.direct || call.conv.weight.pixels() > kMaxSteps;
-  std::vector<T> initial = direct ? std::vector<T>() : filter_sums_if_expandable(call);
-  const bool expanded = !initial.empty();
-  initial.resize(call.conv.output.channels);
+  const Conv &conv = call.conv;
+  Filters<T> filters = call.direct || conv.weight.pixels() > kMaxSteps ? Filters<T>() : measure_filters(call);
+  std::vector<T> initial = std::move(filters.sums);
+  initial.resize(conv.output.channels);
   for (size_t k = 0; k < initial.size(); ++k)
     initial[k] = (call.operand ? call.operand[k] : 0) - initial[k];
+
+  const Stencil stencil = Stencil::of_output(conv);
+  const auto sweep_at = [&](TermCost cost) {
+    return Sweep<T>({call, stencil, call.input, nullptr, call.result, cost});
+  };
   with_ports<T>([&](auto on_fma) {
-    expanded ? run<Minimum<T, on_fma>>(call, initial.data())
-             : run<AbsDifference<T, on_fma>>(call, initial.data());
+    if (!filters.expandable)
+      return run<AbsDifference<T, on_fma>>(call, sweep_at({0.8}), initial.data(), false);
+    const Sweep<T> dense = sweep_at({0.55});
+    if (kSkippingPays && conv.batch * conv.output.pixels() >= kMinSkippingVectors * kLanes<T> &&
+        std::ranges::none_of(sample(call.input, conv.input.elements(conv.batch)),
+                             [](T x) { return std::signbit(x); })) {
+      const auto weights = sample(call.weight, conv.weight.elements(conv.output.channels));
+      const double positive =
+          double(std::ranges::count_if(weights, [](T w) { return w > 0; })) / weights.size();
+      if (const Sweep<T> sparse = sweep_at({0.1 + 0.55 * positive, 2.5}); sparse.cycles() < dense.cycles())
+        return run<Minimum<T, on_fma>>(call, sparse, initial.data(), true);
+    }
+    run<Minimum<T, on_fma>>(call, dense, initial.data(), false);
   });
 }
 

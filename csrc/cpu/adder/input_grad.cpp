@@ -2,6 +2,7 @@
 //
 // A register tile holds x and dx for a few input channels by a few vectors of pixels. Each step loads the
 // vectors of g once and broadcasts one weight a channel.
+#include "skipping.h"
 #include "sweep.h"
 #include "terms.h"
 
@@ -58,6 +59,40 @@ __attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Strip
   }
 }
 
+template <class T> void add_every_term(const Chunk<T> &chunk, const T *weight, bool sign) {
+  with_slope<HardTanh, T>(sign, [&]<class Slope>(Slope) {
+    with_ports<T>([&](auto on_fma) {
+      // Only AVX-512 clamps on the adders.
+      constexpr bool kOnFma = on_fma && kVectorBytes == 64;
+      cover<kTileRows, tile_vectors>(chunk, weight, [&](auto rows, auto vectors, const auto &...where) {
+        register_tiles<Slope, kOnFma, rows, vectors>(chunk, where...);
+      });
+    });
+  });
+}
+
+// Strided and pointwise layers have too few taps in a phase to repay measuring and sorting.
+template <class T> bool may_skip(const Call<T> &call) {
+  const Conv &conv = call.conv;
+  return kSkippingPays && !call.sign && conv.stride[0] * conv.stride[1] == 1 && conv.weight.pixels() > 1 &&
+         conv.weight.pixels() <= kMaxSteps && conv.in_channels >= 4 &&
+         conv.batch * conv.input.pixels() >= kMinSkippingVectors * kLanes<T>;
+}
+
+// What a vector of terms would cost with skipping, judging by a few inputs and weights.
+template <class T> double skipping_cycles(const Call<T> &call) {
+  const Conv &conv = call.conv;
+  const auto inputs = sample(call.input, conv.input.elements(conv.batch));
+  const auto weights = sample(call.weight, conv.weight.elements(conv.output.channels));
+  T low = 0, high = 0;
+  for (const T x : inputs)
+    low = std::min(low, x), high = std::max(high, x);
+  double cycles = 0;
+  for (const T w : weights)
+    cycles += w <= low - 1 ? 0 : w >= high + 1 ? 0.85 : 1.4;
+  return 0.1 + cycles / weights.size();
+}
+
 } // namespace
 
 template <class T> void PixelLanes<T>::input_grad(const Call<T> &call) {
@@ -65,19 +100,20 @@ template <class T> void PixelLanes<T>::input_grad(const Call<T> &call) {
   clear_if_uncovered(call, stencil);
   if (stencil.empty())
     return;
-  const Sweep<T> sweep({call, stencil, call.operand, call.input, call.result, 0.75});
-  with_slope<HardTanh, T>(call.sign, [&]<class Slope>(Slope) {
-    with_ports<T>([&](auto on_fma) {
-      // Only AVX-512 clamps on the adders.
-      constexpr bool kOnFma = on_fma && kVectorBytes == 64;
-      sweep.run([&](const Chunk<T> &chunk) {
-        cover<kTileRows, tile_vectors>(chunk, call.weight,
-                                       [&](auto rows, auto vectors, const auto &...where) {
-                                         register_tiles<Slope, kOnFma, rows, vectors>(chunk, where...);
-                                       });
-      });
+  const auto run = [&](const Sweep<T> &sweep, bool skipping) {
+    sweep.run([&](const Chunk<T> &chunk) {
+      if (!skipping || !add_input_grad_skipping(chunk, call.weight))
+        add_every_term(chunk, call.weight, call.sign);
     });
-  });
+  };
+  const auto sweep_at = [&](TermCost cost) {
+    return Sweep<T>({call, stencil, call.operand, call.input, call.result, cost});
+  };
+  const Sweep<T> dense = sweep_at({kVectorBytes == 64 ? 0.75 : 1.15});
+  if (may_skip(call))
+    if (const Sweep<T> sparse = sweep_at({skipping_cycles(call), 14}); sparse.cycles() < dense.cycles())
+      return run(sparse, true);
+  run(dense, false);
 }
 
 template void PixelLanes<float>::input_grad(const Call<float> &);

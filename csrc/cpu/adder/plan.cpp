@@ -2,7 +2,6 @@
 #include "plan.h"
 
 #include "cpu/simd.h"
-#include <cmath>
 
 namespace adderops {
 namespace {
@@ -19,7 +18,7 @@ constexpr int64_t kMinRows = 8;
 constexpr int64_t kSlicesPerThread = 4;
 
 // Rough costs in cycles.
-constexpr double kCopyVector = 3, kRevisitVector = 2, kFetchWeight = 0.6, kMapLine = 8, kStartTile = 600;
+constexpr double kCopyVector = 3, kRevisitVector = 2, kMapLine = 8, kStartTile = 600;
 
 } // namespace
 
@@ -31,7 +30,6 @@ Plan::Plan(const Workload &work)
   const Planes shared_rows(work.stencil.rows, true), own_rows(work.stencil.rows, false);
   const Planes shared_columns(work.stencil.columns, true), own_columns(work.stencil.columns, false);
   Plan trial = *this;
-  double best = INFINITY;
   for (const Planes *columns : {&own_columns, &shared_columns}) {
     trial.share_columns = columns->shared;
     if (columns->shared && !columns->halo)
@@ -44,9 +42,9 @@ Plan::Plan(const Workload &work)
       const int64_t height = ceil_div(sizes_[1], trial.parts_[1]);
       trial.share_rows = std::ssize(shared_rows.planes) * (height + shared_rows.halo) <=
                          std::ssize(own_rows.planes) * height;
-      const double cycles = trial.cut_channels(work, trial.share_rows ? shared_rows : own_rows, *columns);
-      if (cycles < best)
-        best = cycles, *this = trial;
+      trial.cycles = trial.cut_channels(work, trial.share_rows ? shared_rows : own_rows, *columns);
+      if (trial.cycles < cycles)
+        *this = trial;
     }
   }
 }
@@ -83,7 +81,7 @@ double Plan::cut_channels(const Workload &work, const Planes &rows, const Planes
 
   const double pack = sources * source_lines * ceil_div(pitch, lanes_) * kCopyVector *
                       (part_empty ? 1.0 * lanes_ / chunk : 1);
-  const double per_target = sources * taps * (vectors * work.term_cycles + kFetchWeight) +
+  const double per_target = sources * taps * (vectors * work.cost.vector + work.cost.weight) +
                             phases * chunks * vectors * kRevisitVector +
                             phases * lines * ceil_div(first.columns.size(), lanes_) * kCopyVector;
 

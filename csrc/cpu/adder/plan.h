@@ -1,6 +1,8 @@
 // Cuts a pass into tiles of target pixels and blocks of target channels.
 #pragma once
 
+#include <cmath>
+
 #include "planes.h"
 
 namespace adderops {
@@ -13,11 +15,17 @@ struct Block {
   Range groups, channels; // `channels` counts within each group
 };
 
+// In cycles, where a multiply-add of two vectors takes 0.5.
+struct TermCost {
+  double vector;       // of terms
+  double weight = 0.6; // each weight, in each tile
+};
+
 struct Workload {
   const Stencil &stencil;
   int64_t images, groups;
   int64_t element_size, threads;
-  double term_cycles;     // for a vector of terms
+  TermCost cost;
   int64_t target_buffers; // tensors that are packed as the targets are
   int64_t max_slices;
 };
@@ -33,6 +41,7 @@ public:
   Block block(int64_t index) const;
 
   int64_t source_channels, target_channels; // of one group
+  double cycles = INFINITY;                 // the estimate
   int64_t threads, slices = 1;
   bool share_rows = false, share_columns = false; // see Planes
   int64_t chunk = 1;                              // source channels of one group that are packed at a time

@@ -72,20 +72,26 @@ private:
                        .rows = rows,
                        .sources = {c, c + count},
                        .cells = cells + g * count * tile.source_map.stride(),
+                       .taps = std::span(tile.taps).subspan(taps.begin, taps.size()),
                        .steps = std::span(work_.steps).subspan(taps.begin * count, taps.size() * count),
                        .operand = phase_out + operand_at,
                        .out = phase_out,
                        .stride = stride,
                        .weight = (group + g) * conv_.out_channels * conv_.window +
                                  block_.channels.begin * target_stride_ + c * source_stride_,
-                       .weight_stride = target_stride_});
+                       .weight_stride = target_stride_,
+                       .source_weight_stride = source_stride_});
           phase_out += tile.vectors * kLanes<T>;
         }
       }
       work_.ahead.clear();
     }
-    if (pass_.result)
-      tile.target_map.unpack(out, targets.size(), pass_.result + offset);
+    if (pass_.result) {
+      const auto *epilogue = pass_.call.epilogue;
+      epilogue ? tile.target_map.unpack(out, targets.size(), pass_.result + offset,
+                                        epilogue->from(targets.begin, stencil_.target))
+               : tile.target_map.unpack(out, targets.size(), pass_.result + offset);
+    }
   }
 
   // The steps of `count` source channels, phase by phase, in the weight's own order.
@@ -120,6 +126,8 @@ private:
     };
     if ((c += plan_.chunk) >= plan_.source_channels) {
       add_targets(pass_.result);
+      if (pass_.call.epilogue)
+        add_targets(pass_.call.epilogue->residual);
       c = 0;
       if ((group += plan_.bundle) >= block_.groups.end) {
         if (++t == tiles_.end)
@@ -160,9 +168,9 @@ template <class T>
 Sweep<T>::Sweep(const Pass<T> &pass)
     : pass_(pass), plan_({pass.stencil, pass.call.conv.batch, pass.call.conv.groups, sizeof(T),
                           // Packing costs about as much as four target channels.
-                          pass.call.threads(2 * pass.term_cycles +
+                          pass.call.threads(2 * pass.cost.vector +
                                             4.0 * pass.call.conv.groups / pass.stencil.target.channels),
-                          pass.term_cycles, pass.operand && pass.result ? 2 : 1, pass.max_slices}),
+                          pass.cost, pass.operand && pass.result ? 2 : 1, pass.max_slices}),
       rows_(pass.stencil.rows, plan_.share_rows), columns_(pass.stencil.columns, plan_.share_columns) {}
 
 template <class T> void Sweep<T>::run(const std::function<void(const Chunk<T> &)> &arithmetic) const {

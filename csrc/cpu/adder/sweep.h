@@ -12,9 +12,9 @@ template <class T> struct Pass {
   const Call<T> &call;
   const Stencil &stencil;
   const T *source;
-  const T *operand;               // a tensor to pack as the targets are, or null
-  T *result;                      // a tensor to unpack the targets into, or null
-  double term_cycles;             // for a vector of terms
+  const T *operand; // a tensor to pack as the targets are, or null
+  T *result;        // a tensor to unpack the targets into, or null
+  TermCost cost;
   int64_t max_slices = INT64_MAX; // tasks that may share a block's tiles
 };
 
@@ -22,6 +22,7 @@ template <class T> class Sweep {
 public:
   explicit Sweep(const Pass<T> &pass);
 
+  double cycles() const { return plan_.cycles; }
   int64_t slices() const { return plan_.slices; }
   void run(const std::function<void(const Chunk<T> &)> &arithmetic) const;
 

@@ -72,6 +72,15 @@ template <class T> struct HardTanh {
   }
 };
 
+// clamp(d, 0, high). The bits of floats order as integers do, except among negative ones.
+template <class V> ADDEROPS_INLINE V clamp_from_zero(V d, V high) {
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32 && sizeof(Scalar<V>) == 4)
+    return V(_mm256_min_epi32(_mm256_max_epi32(__m256i(d), __m256i{}), __m256i(high)));
+#endif
+  return min(max(d, V{}), high);
+}
+
 template <class T> struct Sign {
   const Vec<T> one = opaque(splat(T(1)));
 

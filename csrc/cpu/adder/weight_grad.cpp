@@ -125,11 +125,11 @@ template <class Slope, class T> void add_chunk(const Chunk<T> &chunk, const T *w
 
 template <class T> void PixelLanes<T>::weight_grad(const Call<T> &call) {
   const Conv &conv = call.conv;
-  const bool expanded = !call.sign && !filter_sums_if_expandable(call).empty();
+  const bool expanded = !call.sign && measure_filters(call).expandable;
   const int64_t size = conv.output.channels * conv.window;
   const Stencil stencil = Stencil::of_output(conv);
   const Sweep<T> sweep(
-      {call, stencil, call.input, call.operand, nullptr, expanded ? 0.5 : 0.8, 1 + kCopyElements / size});
+      {call, stencil, call.input, call.operand, nullptr, {expanded ? 0.5 : 0.8}, 1 + kCopyElements / size});
   thread_local Scratch memory;
   const int64_t spare = (sweep.slices() - 1) * size;
   T *copies = memory.get<T>(spare);

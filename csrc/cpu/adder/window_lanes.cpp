@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "blocks.h"
-#include "conv.h"
+#include "epilogue.h"
 #include "terms.h"
 
 namespace adderops {
@@ -131,6 +131,8 @@ template <class T> void WindowLanes<T>::forward(const Call<T> &call) {
         call.result[offsets[p] + (k + r) * conv.output.channel_stride] =
             T((call.operand ? call.operand[k + r] : 0) - totals[p][r]);
   });
+  if (call.epilogue)
+    call.epilogue->apply(call.result, conv.output, {0, conv.output.elements(conv.batch)});
 }
 
 template <class T> void WindowLanes<T>::input_grad(const Call<T> &call) {
