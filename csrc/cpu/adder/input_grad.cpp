@@ -111,7 +111,7 @@ template <class T> void PixelLanes<T>::input_grad(const Call<T> &call) {
   };
   const Sweep<T> dense = sweep_at({kVectorBytes == 64 ? 0.75 : 1.15});
   if (may_skip(call))
-    if (const Sweep<T> sparse = sweep_at({skipping_cycles(call), 14}); sparse.cycles() < dense.cycles())
+    if (const Sweep<T> sparse = sweep_at({skipping_cycles(call), 8}); sparse.cycles() < dense.cycles())
       return run(sparse, true);
   run(dense, false);
 }
