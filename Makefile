@@ -42,7 +42,7 @@ endif
 
 # The package in editable form with one extra. `native` builds its libraries, once for all extras.
 $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/python
-	@echo 'Installing the $* requirements. The first time, this downloads PyTorch.'
+	@echo 'Installing the $* requirements; a new environment takes a few minutes.'
 	ADDEROPS_NATIVE=0 $(BIN)/python -m pip install --no-compile --quiet --editable '.[$*]'
 	touch $@
 

@@ -1,6 +1,8 @@
 """Train a small AdderNet on the handwritten digits that scikit-learn ships, and compare its speed."""
 
+import statistics
 import time
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -8,7 +10,6 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
-from torch.utils.benchmark import Timer
 
 import adderops
 
@@ -58,8 +59,8 @@ def train(model: nn.Module, images: Tensor, labels: Tensor) -> None:
 
 
 def milliseconds(call: Callable[[], object]) -> float:
-    timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-    return timer.blocked_autorange(min_run_time=0.3).median * 1e3
+    warm_up = timeit.timeit(call, number=2) / 2
+    return statistics.median(timeit.repeat(call, number=1, repeat=max(3, int(0.3 / warm_up)))) * 1e3
 
 
 def speeds(model: nn.Module, images: Tensor, labels: Tensor) -> tuple[float, float]:
