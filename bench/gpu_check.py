@@ -76,7 +76,9 @@ def stages(device: str, results: Path) -> dict[str, Stage]:
         "tests": Stage(110, "tests", [tests]),
         "sanitizer": Stage(50, "sanitizer", sanitized),
         # Compiling side by side beforehand leaves the timed stages their time for timing.
-        "compile": Stage(45, "bench", [*forms, warm("layers", "triton.*"), warm("models", "triton.*")]),
+        "compile": Stage(
+            45, "bench", [*forms, warm("layers", "(ours|triton).*"), warm("models", "(ours|triton).*")]
+        ),
         "layers": Stage(85, "bench", [suite("layers")]),
         "models": Stage(65, "bench", [suite("models")]),
         "ghost_modules": Stage(15, "bench", [suite("ghost_modules", *eager)]),

@@ -21,7 +21,7 @@ def _cpu_backend(threads: int) -> Iterator[None]:
 def run(session: Session) -> None:
     if session.device.type != "cpu":
         raise SystemExit("the threads suite runs on the CPU only")
-    one, two = (max(ceiling.inner_rates(threads, 3)["forward"].values()) for threads in (1, 2))
+    one, two = (max(ceiling.inner_rates(threads)["forward"].values()) for threads in (1, 2))
     session.target("The bare inner loop, for scale", two / one)
     for layer in layers(session):
         if layer.terms < LARGE_TERMS:
