@@ -20,3 +20,4 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 include_directories(.)
 
 add_subdirectory(cpu)
+add_subdirectory(cuda)

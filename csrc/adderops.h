@@ -59,6 +59,12 @@ ADDEROPS_API adderops_conv_fn adderops_adder_conv_forward;
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_input_grad;
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_weight_grad;
 
+/* CUDA only: fails if the library cannot run on the runtime's device. Like every CUDA entry point, it leaves
+ * that device current. */
+ADDEROPS_API const char *adderops_cuda_probe(const void *, const void *, const adderops_runtime *);
+
+/* The Ghost operator, which adderops/backends/ghost_interface.py defines. */
+
 enum adderops_activation {
   ADDEROPS_IDENTITY,
   ADDEROPS_RELU,

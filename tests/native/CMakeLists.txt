@@ -17,3 +17,4 @@ add_executable(runner runner.cpp)
 target_link_libraries(runner PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(probe MODULE probe.cpp)
+add_subdirectory(cuda)

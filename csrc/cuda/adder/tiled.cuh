@@ -1,0 +1,383 @@
+// The gather of gather.cuh as a register-tiled implicit matrix product: pixels × result channels, summed over
+// source channels and taps. A term takes two instructions:
+//
+//   forward          d = x - w;  sum += abs(d)                abs is an operand modifier
+//   input gradient   s = sat(w/2 - (x/2 - 1/2));  sum += g·s  and Σ g·clamp(w - x, -1, 1) = 2·sum - Σ g
+//
+// The saturating form rounds to a fixed step, so a block takes it only where its operands allow. Otherwise,
+// and for the sign gradient, it sums g·slope(w - x) as written.
+//
+// A stage is 8 source channels under one tap. While it is computed from one shared buffer, the next travels
+// through registers to the other, with one barrier a stage. Taps advance first, so the L1 cache serves
+// overlapping windows and the neighbouring taps of the weights. After each segment of stages, the sums move
+// from registers to totals in shared memory, where the threads that write the result find them.
+#pragma once
+
+#include "gather.cuh"
+#include "tile.cuh"
+
+namespace adderops {
+
+struct TiledParams {
+  Gather gather;
+  Divisor channel_tiles, pixel_tiles;
+};
+
+// Only sample strides and addresses are 64-bit in this kernel.
+inline bool fits_tiled(const Gather &g) {
+  constexpr uint64_t kLimit = 1 << 30;
+  const uint64_t strides = g.source.channel | g.source.row | g.source.column | g.input.channel;
+  const uint64_t group_weights = g.result_channels * g.weight.sample + g.source_channels * g.weight.channel;
+  return uint64_t(g.rows.reach() | g.columns.reach()) < kLimit && strides < 2 * kLimit &&
+         (group_weights | g.weight.row | g.weight.column) < 2 * kLimit;
+}
+
+// Where a block works. Blocks that read the same pixels are neighbours, for the L2 cache.
+template <Pass P, class T> struct Place {
+  ADDEROPS_INLINE Place(const TiledParams &params, int64_t block) : g(params.gather) {
+    first_channel = params.channel_tiles.peel(block) * T::kChannels;
+    channels = int(lesser<int64_t>(T::kChannels, g.result_channels - first_channel));
+    if (P == Pass::kInputGrad)
+      column_phase = int(g.columns.phases.peel(block)), row_phase = int(g.rows.phases.peel(block));
+    row = g.rows.walk<P>(row_phase), column = g.columns.walk<P>(column_phase);
+    first_pixel = params.pixel_tiles.peel(block) * T::kPixels;
+    group = block;
+  }
+
+  struct Pixel {
+    int64_t sample;
+    int row, column; // positions in the phase
+  };
+
+  ADDEROPS_INLINE Pixel pixel(int index) const {
+    int64_t flat = first_pixel + index;
+    const int w = int(g.columns.positions.peel(flat)), h = int(g.rows.positions.peel(flat));
+    return {flat, h, w};
+  }
+
+  // The address of a pixel's first channel in the result, or in the input beside it, and whether it exists.
+  ADDEROPS_INLINE bool locate(const View &view, int index, Address &address) const {
+    const Pixel p = pixel(index);
+    const int h = row_phase + p.row * int(row.result_step),
+              w = column_phase + p.column * int(column.result_step);
+    address = view.at(p.sample, group * g.result_channels + first_channel, h, w);
+    return p.sample < g.batch && h < int(g.rows.result_size) && w < int(g.columns.result_size);
+  }
+
+  const Gather &g;
+  int64_t group, first_channel, first_pixel;
+  int channels, row_phase = 0, column_phase = 0;
+  Walk row, column;
+};
+
+// One thread's part in moving stages from global to shared memory.
+template <Pass P, class T> class Loader {
+public:
+  ADDEROPS_INLINE Loader(const Place<P, T> &place, int slice, int thread)
+      : place_(place), g_(place.g), thread_(held(thread)),
+        remaining_(int(g_.source_channels) - slice * kDepth) {
+    const int64_t first_source = place.group * g_.source_channels + slice * kDepth;
+#pragma unroll
+    for (int i = 0; i < T::kMovedPixels; ++i) {
+      const auto pixel = place.pixel(thread + i * T::kSliceThreads);
+      tops_[i] = unsigned(place.row.source_origin + pixel.row * place.row.source_step);
+      lefts_[i] = unsigned(place.column.source_origin + pixel.column * place.column.source_step);
+      // Pixels and channels beyond the result repeat real ones, and are never written.
+      planes_[i] = g_.source.at(lesser(pixel.sample, g_.batch - 1), first_source, 0, 0);
+    }
+    filters_ = g_.weight_at(place.group, place.first_channel, place.row, place.column) +
+               (slice * kDepth + weight_depth_) * g_.weight.channel;
+#pragma unroll
+    for (int i = 0; i < T::kMovedWeights; ++i)
+      filter_offsets_[i] = held(lesser(int(thread_ / kDepth) + i * kWeightStep, place.channels - 1) *
+                                unsigned(g_.weight.sample));
+  }
+
+  // Source channels from the fetched stage onward: under kDepth in the last, and not positive after it.
+  ADDEROPS_INLINE int remaining() const { return remaining_; }
+
+  ADDEROPS_INLINE void fetch() {
+    Address starts[T::kMovedPixels];
+    bool inside[T::kMovedPixels];
+#pragma unroll
+    for (int i = 0; i < T::kMovedPixels; ++i) {
+      const unsigned h = tops_[i] + tap_row_ * unsigned(place_.row.source_tap_step);
+      const unsigned w = lefts_[i] + tap_column_ * unsigned(place_.column.source_tap_step);
+      starts[i] =
+          planes_[i] + uint64_t(h) * unsigned(g_.source.row) + uint64_t(w) * unsigned(g_.source.column);
+      inside[i] = h < unsigned(g_.rows.source_size) && w < unsigned(g_.columns.source_size);
+    }
+    fetch_runs(source_, starts, inside, unsigned(g_.source.channel), remaining_, format());
+
+    const Address tap = filters_ + (tap_row_ * tap_row_bytes_ + tap_column_ * tap_column_bytes_);
+#pragma unroll
+    for (int i = 0; i < T::kMovedWeights; ++i)
+      weights_[i] = weight_depth_ < remaining_ ? read<float>(tap + filter_offsets_[i]) : 0;
+  }
+
+  ADDEROPS_INLINE void advance() {
+    if (++tap_column_ < int(place_.column.taps))
+      return;
+    tap_column_ = 0;
+    if (++tap_row_ < int(place_.row.taps))
+      return;
+    constexpr int kStep = kDepth * T::kSlices;
+    tap_row_ = 0, remaining_ -= kStep, filters_ += kStep * g_.weight.channel;
+#pragma unroll
+    for (int i = 0; i < T::kMovedPixels; ++i)
+      planes_[i] += kStep * g_.source.channel;
+  }
+
+  ADDEROPS_INLINE void stash(typename T::Stage &stage) {
+    widen(source_, format());
+#pragma unroll
+    for (int i = 0; i < T::kMovedPixels; ++i) {
+      const float *v = source_[i];
+      stage.source[0][thread_ + i * T::kSliceThreads] = pack(v);
+      stage.source[1][thread_ + i * T::kSliceThreads] = pack(v + 4);
+      if (P == Pass::kInputGrad)
+        sums_[i] += ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
+    }
+#pragma unroll
+    for (int i = 0; i < T::kMovedWeights; ++i)
+      stage.weights[weight_slot_ + i * kWeightStep] = weights_[i];
+  }
+
+  // Each pixel's Σ g since the last call.
+  ADDEROPS_INLINE void publish_sums(float (&sums)[T::kPixels]) {
+#pragma unroll
+    for (int i = 0; i < T::kMovedPixels; ++i)
+      sums[thread_ + i * T::kSliceThreads] = sums_[i], sums_[i] = 0;
+  }
+
+private:
+  ADDEROPS_INLINE Format format() const { return format_of<P == Pass::kForward>(g_.source); }
+
+  static constexpr int kWeightStep = T::kSliceThreads / kDepth;
+
+  const Place<P, T> &place_;
+  const Gather &g_;
+  const unsigned thread_;
+  // A warp reads 8 × 4 weights, which is a few cache lines in either layout and either pass.
+  const int weight_depth_ = held(thread_ % kDepth);
+  const unsigned weight_slot_ = held(weight_depth_ * T::kWeightPitch + thread_ / kDepth);
+  const unsigned tap_row_bytes_ = held(unsigned(place_.row.tap_step * g_.weight.row));
+  const unsigned tap_column_bytes_ = held(unsigned(place_.column.tap_step * g_.weight.column));
+  int remaining_, tap_row_ = 0, tap_column_ = 0;
+  Address planes_[T::kMovedPixels], filters_;
+  unsigned tops_[T::kMovedPixels], lefts_[T::kMovedPixels], filter_offsets_[T::kMovedWeights];
+  float source_[T::kMovedPixels][kDepth], weights_[T::kMovedWeights], sums_[T::kMovedPixels] = {};
+};
+
+using Registers = float[kThreadTile][kThreadTile]; // pixels × channels
+
+// One thread's part in the arithmetic.
+template <class T> struct Lanes {
+  const unsigned pixel, channel;
+
+  // Calls term(i, j, source value, weight) for the stage's first `depth` source channels, rounded up to Step.
+  template <int Step, class Term>
+  ADDEROPS_INLINE void for_terms(const typename T::Stage &stage, int depth, Term term) const {
+    struct alignas(4 * Step) Values {
+      float at[Step];
+    };
+    const float *source = &stage.source[0][pixel].x, *weights = &stage.weights[4 * channel];
+#pragma unroll 1
+    for (int done = 0; done < depth; done += Step, weights += Step * T::kWeightPitch) {
+      Values values[kThreadTile];
+#pragma unroll
+      for (int i = 0; i < kThreadTile; ++i)
+        values[i] = *reinterpret_cast<const Values *>(source + 4 * i * T::kPixelLanes);
+      source += (done + Step) % 4 ? Step : 4 * T::kPixels - 4 + Step;
+#pragma unroll
+      for (int k = 0; k < Step; ++k) {
+        float taps[kThreadTile];
+#pragma unroll
+        for (int j = 0; j < kThreadTile; j += 4)
+          unpack(*reinterpret_cast<const float4 *>(weights + k * T::kWeightPitch + j * T::kChannelLanes),
+                 taps + j);
+#pragma unroll
+        for (int i = 0; i < kThreadTile; ++i)
+#pragma unroll
+          for (int j = 0; j < kThreadTile; ++j)
+            term(i, j, values[i].at[k], taps[j]);
+      }
+    }
+  }
+
+  // Replaces each of the thread's totals with update(i, j, total).
+  template <class Update>
+  ADDEROPS_INLINE void update_totals(typename T::Shared &shared, Update update) const {
+#pragma unroll
+    for (int i = 0; i < kThreadTile; ++i)
+#pragma unroll
+      for (int j = 0; j < kThreadTile; j += 4) {
+        float4 &quad = shared.totals[channel + j / 4 * T::kChannelLanes][pixel + i * T::kPixelLanes];
+        const float4 old = quad;
+        quad = {update(i, j, old.x), update(i, j + 1, old.y), update(i, j + 2, old.z),
+                update(i, j + 3, old.w)};
+      }
+  }
+};
+
+// Copies the tile's x into `totals`, and returns whether the saturating form is accurate enough for it. That
+// form errs by about 2e-6 times the norm of g however small w - x is, and by half a step of x.
+template <class T>
+ADDEROPS_INLINE bool stage_input(const Place<Pass::kInputGrad, T> &place, typename T::Shared &shared,
+                                 int thread) {
+  constexpr float kLargestInput = 128, kTypicalDifference = 0.25f;
+  constexpr int kRun = lesser(T::kChannels, kLongestRun); // loads in flight
+  const Gather &g = place.g;
+  // Each thread samples one term: its first pixel and channel, against a filter of its own.
+  const unsigned filter = thread % unsigned(g.source_channels);
+  const float weight = read<float>(g.weight_at(place.group, place.first_channel, place.row, place.column) +
+                                   filter * g.weight.channel);
+  float largest = 0;
+  bool sampled = false, typical = false;
+#pragma unroll 1
+  for (int pixel = thread; pixel < T::kPixels; pixel += T::kSliceThreads) {
+    Address start;
+    const bool exists = place.locate(g.input, pixel, start);
+#pragma unroll 1
+    for (int channel = 0; channel < T::kChannels; channel += kRun) {
+      float x[kRun];
+      load_run(x, start + channel * g.input.channel, unsigned(g.input.channel), place.channels - channel,
+               g.input.format, exists);
+#pragma unroll
+      for (int j = 0; j < kRun; ++j)
+        largest = fmaxf(largest, fabsf(x[j]));
+#pragma unroll
+      for (int j = 0; j < kRun; j += 4)
+        shared.totals[(channel + j) / 4][pixel] = pack(x + j);
+      if (pixel == thread && channel == 0)
+        sampled = exists, typical = exists && fabsf(weight - x[0]) >= kTypicalDifference;
+    }
+  }
+  const int too_large = __syncthreads_count(largest > kLargestInput);
+  const int samples = __syncthreads_count(sampled), typical_samples = __syncthreads_count(typical);
+  return g.knee == 1 && !too_large && 4 * typical_samples > samples;
+}
+
+template <Pass P, class T>
+ADDEROPS_INLINE void write_result(const Place<P, T> &place, const typename T::Shared *shared, int slice,
+                                  int thread) {
+  constexpr int kRun = 8; // a whole sector, if channels are last
+  const Gather &g = place.g;
+  const int64_t first_bias = place.group * g.result_channels + place.first_channel;
+#pragma unroll 1
+  for (int pixel = thread; pixel < T::kPixels; pixel += T::kSliceThreads) {
+    Address start;
+    if (!place.locate(g.result, pixel, start))
+      continue;
+#pragma unroll 1
+    for (int channel = slice * kRun; channel < place.channels; channel += T::kSlices * kRun) {
+      float values[kRun] = {};
+      if (P == Pass::kForward && g.bias)
+        load_run(values, Address(g.bias + first_bias + channel), 4u, place.channels - channel, Format{});
+#pragma unroll
+      for (int from = 0; from < T::kSlices; ++from) {
+        float totals[kRun];
+#pragma unroll
+        for (int j = 0; j < kRun; j += 4)
+          unpack(shared[from].totals[unsigned(channel + j) / 4][pixel], totals + j);
+#pragma unroll
+        for (int j = 0; j < kRun; ++j)
+          values[j] += P == Pass::kForward ? -totals[j] : totals[j];
+      }
+      store_run(values, start + channel * g.result.channel, g.result.channel, place.channels - channel,
+                format_of<P == Pass::kInputGrad>(g.result));
+    }
+  }
+}
+
+// Threads that share a multiprocessor's 65,536 registers: 168 each, or 255 where x or the staged pixels need
+// more.
+template <Pass P, class T>
+constexpr int kResidentThreads = P == Pass::kForward && T::kMovedPixels <= 2 ? 384 : 256;
+
+template <Pass P, class T>
+__global__ void __launch_bounds__(T::kThreads, kResidentThreads<P, T> / T::kThreads)
+    adder_tiled(const TiledParams params, int64_t first_block) {
+  const Place<P, T> place(params, first_block + blockIdx.x);
+  const int slice = T::kSlices == 1 ? 0 : threadIdx.x / T::kSliceThreads,
+            thread = T::kSlices == 1 ? threadIdx.x : threadIdx.x % T::kSliceThreads;
+  auto *const slices = static_cast<typename T::Shared *>(dynamic_shared());
+  auto &shared = slices[slice];
+  const Lanes<T> lanes{held(T::pixel_lane(thread)), held(T::channel_lane(thread))};
+
+  int stages =
+      int(place.row.taps * place.column.taps * ceil_div(place.g.source_channels, kDepth * T::kSlices));
+  Loader<P, T> loader(place, slice, thread);
+  [[maybe_unused]] Registers x;
+  [[maybe_unused]] bool saturate = false;
+  if (P == Pass::kForward || stages > 0) { // no tap reaches some phases
+    loader.fetch();
+    if constexpr (P == Pass::kInputGrad)
+      saturate = stage_input(place, shared, thread);
+  }
+  lanes.update_totals(shared, [&](int i, int j, float input) {
+    if constexpr (P == Pass::kInputGrad)
+      x[i][j] = fmaf(input, saturate ? 0.5f : 1.f, saturate ? -0.5f : 0.f);
+    return 0.f;
+  });
+
+#pragma unroll 1
+  while (stages > 0) {
+    Registers sums = {};
+    const int later_stages = held(stages - lesser(stages, kSegmentTerms / kDepth));
+#pragma unroll 1
+    do {
+      auto &stage = shared.stages[stages & 1];
+      const int depth = lesser(loader.remaining(), kDepth);
+      loader.stash(stage);
+      __syncthreads();
+      loader.advance();
+      if (--stages > 0)
+        loader.fetch();
+      if constexpr (P == Pass::kForward)
+        lanes.template for_terms<4>(
+            stage, depth, [&](int i, int j, float input, float w) { sums[i][j] += fabsf(input - w); });
+      else if (saturate)
+        lanes.template for_terms<4>(stage, depth, [&](int i, int j, float grad, float w) {
+          sums[i][j] = fmaf(grad, __saturatef(fmaf(w, 0.5f, -x[i][j])), sums[i][j]);
+        });
+      else
+        lanes.template for_terms<2>(stage, depth, [&](int i, int j, float grad, float w) {
+          sums[i][j] = fmaf(grad, slope(w - x[i][j], place.g.knee), sums[i][j]);
+        });
+    } while (stages > later_stages);
+
+    if constexpr (P == Pass::kInputGrad) {
+      if (saturate) {
+        loader.publish_sums(shared.source_sums);
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < kThreadTile; ++i) {
+          const float grad_sum = shared.source_sums[lanes.pixel + i * T::kPixelLanes];
+#pragma unroll
+          for (float &sum : sums[i])
+            sum = fmaf(2.f, sum, -grad_sum);
+        }
+      }
+    }
+    lanes.update_totals(shared, [&](int i, int j, float total) { return total + sums[i][j]; });
+  }
+  __syncthreads();
+  write_result(place, slices, slice, thread);
+}
+
+template <class T> int64_t pixel_tiles(const Gather &g) {
+  return ceil_div(g.batch * g.rows.positions.value * g.columns.positions.value, T::kPixels);
+}
+
+template <class T> int64_t tiles_per_phase(const Gather &g) {
+  return g.groups * pixel_tiles<T>(g) * ceil_div(g.result_channels, T::kChannels);
+}
+
+template <Pass P, class T> void launch_tiled(Launcher &launcher, const Gather &g) {
+  const int64_t blocks = tiles_per_phase<T>(g) * g.rows.phases.value * g.columns.phases.value;
+  launcher.launch(adder_tiled<P, T>, {blocks, T::kThreads, T::kSlices * sizeof(typename T::Shared)},
+                  TiledParams{g, ceil_div(g.result_channels, T::kChannels), pixel_tiles<T>(g)});
+}
+
+} // namespace adderops

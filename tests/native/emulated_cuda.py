@@ -1,0 +1,42 @@
+"""`emulated_cuda`: a fixture under which the `cuda` backend takes CPU tensors.
+
+It runs csrc/cuda's own source on the host, under the sanitizers; cuda/cuda_runtime.h says how.
+"""
+
+import ctypes
+
+import pytest
+import torch
+
+from adderops import backends
+from adderops.backends import cuda
+from adderops.backends.native import Runtime
+from native.builds import SANITIZED, remote_library
+
+
+class Emulator:
+    def __init__(self):
+        self.library = remote_library(SANITIZED, "adderops_cuda_emulated")
+        self.launched = []  # for each call, the signature of its last kernel
+        self.configure()
+
+    def configure(self, multiprocessors=132, max_blocks=2**31 - 1):
+        self.library.call(
+            "emulator_configure", (ctypes.c_int64 * 2)(multiprocessors, max_blocks), (), Runtime()
+        )
+
+    def call(self, entry, params, tensors):
+        self.library.call(entry, params, tensors, Runtime())
+        name = torch.zeros(512, dtype=torch.uint8)
+        self.library.call("emulator_last_kernel", ctypes.c_int64(len(name)), (name,), Runtime())
+        self.launched.append(name.numpy().tobytes().rstrip(b"\0").decode())
+
+
+@pytest.fixture
+def emulated_cuda(monkeypatch):
+    """The `Emulator`. The test still selects the backend, with `use_backend("cuda")`."""
+    emulator = Emulator()
+    monkeypatch.setattr(cuda, "call", lambda *arguments: emulator.call(*arguments))
+    monkeypatch.setattr(cuda, "refusal", lambda device, dtype: None)
+    yield emulator
+    backends._resolve.cache_clear()
