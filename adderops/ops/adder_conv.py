@@ -162,12 +162,12 @@ def _distance(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -
     return output if tracing else output.abs_()  # negating could give -0.0
 
 
-# The forward operator's negative, in the direct form. As an operator of its own it changes the sign in place,
-# and that of the gradients after they are summed, when they are small.
+# The forward operator's negative, in the direct form. As an operator of its own it changes signs in place,
+# where `-output` would copy both the output and its gradient.
 distance: Operator = Operator(
     f"window_distance{_FORWARD}",
     compute=_distance,
-    backward=lambda *call: tuple(None if each is None else -each for each in _backward(*call)),
+    backward=lambda *call: tuple(None if each is None else each.neg_() for each in _backward(*call)),
     saved=2,
     tangent=lambda *call: -adder_derivatives.output_tangent(*call),
     vmap=lambda *call: mapped(distance, (MAPS, PARAMETER, PARAMETER), MAPS, *call),

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 from torch import _C, Tensor
+from torch._C import _dispatch_keys, _dispatch_tls_local_include_set, _has_torch_function
+from torch._C._autograd import _profiler_enabled
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import Function, _SingleLevelFunction
@@ -43,15 +45,15 @@ def is_plain(tensors: Sequence[Tensor | None]) -> bool:
     """Whether these are ordinary tensors, and no mode, transform, tracer or profiler is watching."""
     if (
         is_dynamo_compiling()
-        or _C._has_torch_function(tensors)
+        or _has_torch_function(tensors)
         or forward_ad._current_level >= 0
-        or _C._autograd._profiler_enabled()
+        or _profiler_enabled()
     ):
         return False
-    keys = _C._dispatch_tls_local_include_set().raw_repr()
+    keys = _dispatch_tls_local_include_set().raw_repr()
     for tensor in tensors:
         if tensor is not None:
-            keys |= _C._dispatch_keys(tensor).raw_repr()
+            keys |= _dispatch_keys(tensor).raw_repr()
     return not keys & _OTHER_KEYS
 
 
@@ -187,7 +189,9 @@ def _needs(ctx: Any, saved: Sequence[Tensor | None]) -> Sequence[bool]:
         or sum(each.numel() for each in saved if each is not None) < _WORTH_ASKING
     ):
         return needs
-    return *[node is not None and _will_run(node) for node, _ in ctx.next_functions[:count]], *needs[count:]
+    edges = iter(ctx.next_functions)  # one for each tensor, and none for an absent one
+    nodes = [None if each is None else next(edges)[0] for each in saved]
+    return *[node is not None and _will_run(node) for node in nodes], *needs[count:]
 
 
 def _will_run(node: Any) -> bool:
