@@ -63,8 +63,6 @@ ADDEROPS_API adderops_conv_fn adderops_adder_conv_weight_grad;
  * that device current. */
 ADDEROPS_API const char *adderops_cuda_probe(const void *, const void *, const adderops_runtime *);
 
-/* The Ghost operator, which adderops/backends/ghost_interface.py defines. */
-
 enum adderops_activation {
   ADDEROPS_IDENTITY,
   ADDEROPS_RELU,
