@@ -28,8 +28,7 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
     current = model.state_dict()
     if any(isinstance(value, Tensor) and value.is_meta for value in current.values()):
         raise ValueError("the model is on the meta device and cannot hold weights: call to_empty first")
-    content = _read(path)
-    checkpoint_format.check_version(content, path)
+    content = read(path)
     checkpoint_format.check_layer_kind(content, model, path)
     state = _in_the_models_names(_unwrapped(content, path), model, current)
     _complete_ties(state, model)
@@ -45,7 +44,15 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise
 
 
-def _read(path: str) -> Any:
+def read(path: str | os.PathLike[str]) -> Any:
+    """All that the file holds."""
+    path = os.fspath(path)
+    content = _deserialised(path)
+    checkpoint_format.check_version(content, path)
+    return content
+
+
+def _deserialised(path: str) -> Any:
     with open(path, "rb") as file:
         # The name proves nothing. Safetensors has a JSON header after its 8-byte length.
         is_safetensors = file.read(9)[8:] == b"{"

@@ -1,10 +1,8 @@
 """What marks a checkpoint from `adderops train`, and what it promises about the model that loads it."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from adderops.layers.adder import AdderLayer
@@ -16,12 +14,6 @@ FORMAT_VERSION = 1
 
 def is_ours(content: Any) -> bool:
     return isinstance(content, Mapping) and FORMAT_KEY in content
-
-
-def read(path: str | os.PathLike[str]) -> Any:
-    content = torch.load(path, map_location="cpu", weights_only=True)
-    check_version(content, os.fspath(path))
-    return content
 
 
 def check_version(content: Any, path: str) -> None:

@@ -38,7 +38,7 @@ def _run(options: argparse.Namespace) -> None:
 
     device = team.choose_device(options.device)
     path = options.checkpoint / run_folder.CHECKPOINT if options.checkpoint.is_dir() else options.checkpoint
-    content = checkpoint_format.read(path)
+    content = checkpoint.read(path)
     about = (
         _ours(content, options) if checkpoint_format.is_ours(content) else _foreign(content, path, options)
     )

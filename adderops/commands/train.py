@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from adderops import checkpoint_format, models
+from adderops import checkpoint, checkpoint_format, models
 from adderops.commands import shared
 from adderops.training import settings
 
@@ -73,7 +73,7 @@ def _run(options: argparse.Namespace) -> None:
         if members.leads:
             stack.enter_context(run_folder.claimed(folder, options.resume, options.overwrite))
             if options.resume and path.exists():
-                stored = checkpoint_format.read(path)
+                stored = checkpoint.read(path)
                 if not checkpoint_format.is_ours(stored):
                     raise ValueError(f"cannot resume: adderops train did not write {path}")
         stored = members.share(stored)

@@ -1,5 +1,6 @@
 """Finds the images that `--data` names, and numbers their classes."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -58,9 +59,10 @@ def _digits(split: str) -> Images:
 def _download(name: str, split: str, folder: Path) -> Images:
     import torchvision
 
+    # Under torchrun, one process downloads while the others wait.
+    read_only = folder.exists() and not os.access(folder, os.W_OK)
     try:
-        # Under torchrun, one process downloads while the others wait.
-        with filelock.FileLock(folder / ".lock"):
+        with contextlib.nullcontext() if read_only else filelock.FileLock(folder / ".lock"):
             found = getattr(torchvision.datasets, _TORCHVISION[name])(folder, split == "train", download=True)
     except (OSError, RuntimeError) as error:
         raise OSError(f"{name} is not in {folder}, and downloading it failed: {error}") from None

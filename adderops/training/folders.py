@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from adderops.training.images import Images, fit
+from adderops.training.images import Images
 
 # In order of preference.
 _SPLITS = {"train": ("train", "training"), "test": ("val", "valid", "validation", "test", "testing")}
@@ -68,9 +68,7 @@ def _classes(root: Path) -> Images:
 
     def read(indices: Tensor, size: int) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return torch.cat(
-                list(pool.map(lambda i: fit(_decode(files[i], channels), size), indices.tolist()))
-            )
+            return torch.cat(list(pool.map(lambda i: _decode(files[i], channels, size), indices.tolist())))
 
     return Images(str(root), labels, channels, read, zlib.crc32(os.fsencode(listing)))
 
@@ -89,8 +87,9 @@ def _is_grey(path: Path) -> bool:
         return image.mode != "P" and Image.getmodebase(image.mode) == "L"
 
 
-def _decode(path: Path, channels: int) -> Tensor:
+def _decode(path: Path, channels: int, size: int) -> Tensor:
     with _opened(path) as stored:
+        stored.draft(None, (2 * size, 2 * size))  # a large JPEG decodes faster at a fraction of its size
         image = ImageOps.exif_transpose(stored)
         # Pillow's own conversion would clip these at 255.
         if image.mode.startswith("I"):
@@ -99,5 +98,6 @@ def _decode(path: Path, channels: int) -> Tensor:
             raise ValueError("floating-point pixels have no known range; save them in an .npz file")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
-    return torch.from_numpy(pixels).view(1, image.height, image.width, channels)
+        image = image.convert("L" if channels == 1 else "RGB")
+    pixels = np.array(ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR))
+    return torch.from_numpy(pixels).view(1, size, size, channels)

@@ -1,0 +1,86 @@
+"""A released checkpoint opens in every later release. Never rewrite a fixture or a digest: add new ones."""
+
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+
+import adderops
+from adderops.checkpoint_format import FORMAT_KEY, FORMAT_VERSION
+from adderops.cli import main
+
+FIXTURES = Path(__file__).parent / "fixtures"
+# A tiny adder RegNet on the digits, stopped after 11 of 12 epochs.
+VERSION_1 = FIXTURES / "checkpoint_v1.pt"
+
+
+def tiny(layer):
+    return adderops.models.regnet(10, layer, depth=1, w0=16, group_width=4)
+
+
+def test_every_version_has_a_fixture():
+    versions = [torch.load(path, weights_only=True)[FORMAT_KEY] for path in FIXTURES.glob("checkpoint_v*.pt")]
+    assert sorted(versions) == list(range(1, FORMAT_VERSION + 1))
+
+
+def test_version_1_loads():
+    model = tiny("adder")
+    adderops.load_checkpoint(model, VERSION_1)
+    torch.testing.assert_close(model.state_dict(), torch.load(VERSION_1, weights_only=True)["state_dict"])
+
+
+def test_version_1_scores_as_it_did(capsys):
+    main(["eval", str(VERSION_1), "--device", "cpu"])
+    output = capsys.readouterr().out
+    assert "top-1 95.83%" in output
+    assert float(output.split()[-1]) == pytest.approx(0.1153, abs=1e-3)
+
+
+def test_version_1_resumes(tmp_path):
+    shutil.copy(VERSION_1, tmp_path / "checkpoint.pt")
+    main(["train", "--resume", "--out", str(tmp_path), "--device", "cpu"])
+    last = torch.load(tmp_path / "checkpoint.pt", weights_only=True)["history"][-1]
+    assert (last["epoch"], last["test_loss"]) == (12, pytest.approx(0.1161, abs=2e-3))
+
+
+@pytest.mark.parametrize(("saved", "built"), [("adder", "conv"), ("conv", "adder")])
+def test_a_twins_checkpoint_is_refused(tmp_path, saved, built):
+    torch.save(torch.load(VERSION_1, weights_only=True) | {"layer": saved}, tmp_path / "twin.pt")
+    with pytest.raises(RuntimeError, match=f"layer='{saved}'"):
+        adderops.load_checkpoint(tiny(built), tmp_path / "twin.pt")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [({FORMAT_KEY: FORMAT_VERSION + 1}, "upgrade"), ({}, "did not write")]
+)
+def test_resuming_leaves_other_files_alone(tmp_path, content, message):
+    torch.save(content, tmp_path / "checkpoint.pt")
+    with pytest.raises(SystemExit, match=message):
+        main(["train", "--resume", "--out", str(tmp_path)])
+    assert torch.load(tmp_path / "checkpoint.pt", weights_only=True) == content
+
+
+def digest(name, layer):
+    with torch.device("meta"):
+        state = adderops.models.create(name, layer).state_dict()
+    return zlib.crc32(repr(sorted((key, list(value.shape)) for key, value in state.items())).encode())
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "released"),
+    [
+        ("lenet5", "adder", 2376191976),
+        ("lenet5", "ghost", 744977278),
+        ("vgg_small", "adder", 2790982849),
+        ("vgg_small", "ghost", 469168860),
+        ("vgg16", "adder", 769841774),
+        ("vgg16", "ghost", 3958118905),
+        ("resnet20", "ghost", 61567392),
+        ("resnet50", "ghost", 2118758829),
+        ("regnet", "ghost", 2318782107),
+    ],
+)
+def test_keys_that_no_outside_checkpoint_fixes_stay_as_released(name, layer, released):
+    assert digest(name, layer) == released
