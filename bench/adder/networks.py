@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse as fold_norms
 
 import adderops
-from adderops import checkpoint_format
+from adderops import checkpoint, checkpoint_format
 from adderops.training import datasets, inputs
 from bench.ghost_baselines import calibrated
 
@@ -39,7 +39,7 @@ def networks(checkpoints: Sequence[Path], device: torch.device) -> Iterator[Netw
     )
     yield _network("fresh resnet20", adderops.models.resnet20, None, cifar, device)
     for path in checkpoints:
-        about = checkpoint_format.read(path)
+        about = checkpoint.read(path)
         if not checkpoint_format.is_ours(about) or about["layer"] != "adder":
             raise SystemExit(f"{path} is not an adder network from adderops train")
         data = about["settings"]["test_data"] or about["settings"]["data"]
