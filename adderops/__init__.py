@@ -9,6 +9,7 @@ from adderops.conversion import convert
 from adderops.fusion import fuse
 from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLinear
 from adderops.layers.ghost import GhostBottleneck, GhostModule, GhostModuleV2
+from adderops.quantization import quantize
 
 __all__ = [
     "AdderConv1d",
@@ -24,6 +25,7 @@ __all__ = [
     "fuse",
     "load_checkpoint",
     "models",
+    "quantize",
     "rescale_gradients",
     "use_backend",
 ]

@@ -173,6 +173,59 @@ typedef const char *adderops_ghost_program_fn(const adderops_ghost_program *,
 ADDEROPS_API adderops_ghost_program_fn adderops_ghost_program_pack;
 ADDEROPS_API adderops_ghost_program_fn adderops_ghost_program_run;
 
+/* Quantized adder convolution, which adderops/backends/quantized_interface.py defines. */
+
+typedef struct {
+  adderops_conv conv; /* its dtype is that of the input, the residual and a scaled output */
+  int64_t activation;
+} adderops_quantized;
+
+typedef struct {
+  const uint8_t *weight;
+  uint8_t *packed; /* its contents depend on the library; NULL to ask for its size */
+  int64_t *bytes;
+} adderops_quantized_pack_tensors;
+
+typedef struct {
+  const uint8_t *packed;
+  const float *grid, *bias, *scale, *shift; /* without the last three, the output is the int32 sums */
+} adderops_quantized_weights;
+
+typedef struct {
+  adderops_quantized_weights weights;
+  const void *input, *residual; /* the residual has the output's layout, or is NULL */
+  void *output;
+} adderops_quantized_tensors;
+
+/* A chain of layers, whose maps are float32 and share one memory format. CPU only. */
+
+typedef struct {
+  adderops_quantized layer;         /* the call sets its batch size */
+  int64_t source, residual, target; /* each an adderops_place */
+} adderops_quantized_step;
+
+typedef struct {
+  int64_t steps, batch;
+  int64_t arena; /* elements for each sample */
+} adderops_quantized_chain;
+
+/* Each step's adderops_quantized_weights follow it in memory. */
+typedef struct {
+  const adderops_quantized_step *steps;
+  const float *input;
+  float *output;
+} adderops_quantized_chain_tensors;
+
+ADDEROPS_API const char *adderops_quantized_chain_run(const adderops_quantized_chain *,
+                                                      const adderops_quantized_chain_tensors *,
+                                                      const adderops_runtime *);
+ADDEROPS_API const char *adderops_quantized_pack(const adderops_quantized *,
+                                                 const adderops_quantized_pack_tensors *,
+                                                 const adderops_runtime *);
+ADDEROPS_API const char *adderops_quantized_forward(const adderops_quantized *,
+                                                    const adderops_quantized_tensors *,
+                                                    const adderops_runtime *);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,0 +1,43 @@
+"""Quantized adder convolution through csrc/cpu/quantized, whose maps are float32."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from adderops.backends import cpu
+from adderops.backends.interface import ConvGeometry
+from adderops.backends.native_quantized import Quantized, quantized_params
+from adderops.backends.quantized_interface import packed
+
+
+def forward(
+    input: Tensor,
+    weight: Tensor,
+    grid: Tensor,
+    affine: Sequence[Tensor] | None,
+    residual: Tensor | None,
+    activation: str,
+    geometry: ConvGeometry,
+    out: Tensor,
+) -> None:
+    result = out
+    if input.dtype != torch.float32:
+        input, residual = input.float(), None if residual is None else residual.float()
+        result = out if affine is None else torch.empty_like(out, dtype=torch.float32)
+    params = quantized_params(input, weight, result, geometry, activation)
+    tensors = packed_weight(weight, geometry, params), grid, *(affine or (None,) * 3), input, residual, result
+    cpu.call("adderops_quantized_forward", params, tensors)
+    if result is not out:
+        out.copy_(result)
+
+
+def packed_weight(weight: Tensor, geometry: ConvGeometry, params: Quantized) -> Tensor:
+    def pack() -> Tensor:
+        size = weight.new_empty((), dtype=torch.int64)
+        cpu.call("adderops_quantized_pack", params, (None, None, size))
+        result = weight.new_empty(int(size))
+        cpu.call("adderops_quantized_pack", params, (weight, result, None))
+        return result
+
+    return packed(weight, (cpu.library(), geometry.groups, geometry.dilation), pack)

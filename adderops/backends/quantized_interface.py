@@ -1,0 +1,57 @@
+"""What the quantized operator may ask of a backend's `quantized` module.
+
+`grid` holds three float32 values: a gain, a zero point and the top level. The last two are integers.
+
+    level(x) = clamp(round_half_even(float32(x) * gain) + zero_point, 0, top), or 0 if that is NaN
+    sums     = sum(abs(level(x) - weight)) over each window, where a padded tap has x = 0
+    out      = activation((bias - sums / gain) * scale + shift + residual), in float32
+
+Every backend gives the same sums, bit for bit.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from adderops.backends.interface import ConvGeometry
+
+# Keeps every sum inside 32 bits.
+MAX_WINDOW = (2**31 - 1) // 255
+# Kernels round by adding 1.5 * 2**23, which holds for magnitudes up to 2**22.
+MAX_ZERO_POINT = 2**22 - 256
+
+
+class QuantizedKernels(Protocol):
+    def forward(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        grid: Tensor,
+        affine: Sequence[Tensor] | None,
+        residual: Tensor | None,
+        activation: str,
+        geometry: ConvGeometry,
+        out: Tensor,
+    ) -> None:
+        """Fills `out`, which takes the int32 sums without `affine`, and else has the input's dtype.
+
+        `affine` is the bias, the scale and the shift.
+        Arguments are checked, no tensor is empty, and each is dense. The input is float32 or 16-bit and the
+        weight uint8. The residual has the shape, strides and dtype of `out`.
+        """
+
+
+_packed = WeakIdKeyDictionary()
+
+
+def packed(weight: Tensor, form: Hashable, pack: Callable[[], Tensor]) -> Tensor:
+    """`pack()`, kept for as long as the weight lives and stays as it is, and `form` too."""
+    counted = not weight.is_inference()  # such a tensor counts no changes, so a copy must show them
+    state = form, weight.data_ptr(), counted and weight._version
+    known = _packed.get(weight)
+    if known is None or known[0] != state or not (counted or torch.equal(known[1], weight)):
+        known = _packed[weight] = state, None if counted else weight.clone(), pack()
+    return known[2]

@@ -1,0 +1,106 @@
+"""A Sequential of quantized layers as one native call on the CPU: Python costs more than a small layer."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from adderops import backends
+from adderops.backends.cpu.quantized_chain import MAX_ARENA, Chain, Step
+from adderops.layers import fusible
+from adderops.layers.quantized import QuantizedAdder
+from adderops.ops import layout
+from adderops.ops.conv_shapes import output_shape
+from adderops.ops.dispatch import is_plain
+
+_STATE = ("weight_levels", "grid", "bias", "scale", "shift")
+_MAX_SHAPES = 64
+
+
+class Call(NamedTuple):
+    """Value 0 is the input, and value i + 1 the result of call i."""
+
+    layer: QuantizedAdder
+    source: int
+    residual: int | None = None
+
+
+class _Prepared(NamedTuple):
+    signature: list[Any]
+    state: list[Tensor]  # kept alive, so that no other tensor takes an address in the signature
+    chains: dict[Any, Chain | None]  # by the input's shape and strides
+
+
+# Outside the modules, since it depends on the instruction set and must not be saved with them.
+_prepared: weakref.WeakKeyDictionary[nn.Module, _Prepared] = weakref.WeakKeyDictionary()
+
+
+class QuantizedSequential(nn.Sequential):
+    """Gives the same bits as nn.Sequential, which it is whenever a module inside has hooks or was changed."""
+
+    _calls: tuple[Call, ...] = ()
+    _inside: tuple[nn.Module, ...]
+    _outline: list[Any]
+
+    @classmethod
+    def adopt(cls, sequence: Any, calls: Sequence[Call], inside: Sequence[nn.Module]) -> None:
+        """`calls` are all that the sequence does, while it and the modules `inside` stay as they are."""
+        sequence.__class__ = cls
+        sequence._calls, sequence._inside = tuple(calls), tuple(inside)
+        sequence._outline = sequence._current_outline()
+
+    def forward(self, input: Any) -> Any:
+        if not self._takes(input):
+            return super().forward(input)
+        state: list[Any] = [call.layer._buffers[name] for call in self._calls for name in _STATE]
+        if any(map(Tensor.is_inference, weights := state[:: len(_STATE)])):  # such tensors count no changes
+            return super().forward(input)
+        signature = [*map(Tensor.data_ptr, state), *[each._version for each in weights]]
+        prepared = _prepared.get(self)
+        if prepared is None or prepared.signature != signature or len(prepared.chains) > _MAX_SHAPES:
+            prepared = _prepared[self] = _Prepared(signature, state, {})
+        key = input.shape, input.stride()
+        if chain := prepared.chains.get(key):
+            return chain(input)
+        output = super().forward(input)  # which checks every argument, and settles the layout
+        if key not in prepared.chains:
+            prepared.chains[key] = self._chain(input, layout.memory_format(output))
+        return output
+
+    def _takes(self, input: Any) -> bool:
+        return (
+            isinstance(input, Tensor)
+            and is_plain((input,))
+            and input.is_cpu
+            and input.dtype == torch.float32
+            and not (input.requires_grad and torch.is_grad_enabled())
+            and bool(self._calls)
+            and backends.select(None, input.device, input.dtype) == "cpu"
+            and all(map(fusible.is_unobserved, self._inside))
+            and self._current_outline() == self._outline
+        )
+
+    def _current_outline(self) -> list[Any]:
+        return [
+            *self._modules.values(),
+            *[(type(each).__name__, each.training, *each._modules.values()) for each in self._inside],
+            *[(layer.activation, layer.stride, layer.padding, layer.dilation) for layer, _, _ in self._calls],
+        ]
+
+    def _chain(self, input: Tensor, memory_format: torch.memory_format) -> Chain | None:
+        shapes, steps = [tuple(input.shape)], []
+        for layer, source, residual in self._calls:
+            state = [getattr(layer, name) for name in _STATE]
+            shapes.append(output_shape(shapes[source], state[0].shape, layer.geometry))
+            broadcasts = residual is not None and shapes[residual] != shapes[-1]
+            if (
+                broadcasts
+                or layout.dense(state[0]) is not state[0]
+                or not all(map(Tensor.is_contiguous, state[1:]))
+            ):
+                return None
+            steps.append(Step(source, residual, state, layer.geometry, layer.activation))
+        chain = Chain(steps, shapes, memory_format) if input.numel() else None
+        return chain if chain and chain.arena <= MAX_ARENA else None

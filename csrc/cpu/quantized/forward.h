@@ -1,0 +1,9 @@
+#pragma once
+
+#include "adderops.h"
+
+namespace adderops::quantized {
+
+void forward(const adderops_quantized &, const adderops_quantized_tensors &, const adderops_runtime &);
+
+} // namespace adderops::quantized

@@ -1,0 +1,130 @@
+// Rounds the input under a tile of outputs to its levels, as padded channels-last bytes.
+#pragma once
+
+#include "bytes.h"
+#include "cpu/adder/conv.h"
+
+namespace adderops::quantized {
+
+// clamp(round(x * gain) + zero_point, 0, top) in the low byte of each lane, and 0 for NaN.
+class Grid {
+public:
+  explicit Grid(const float *grid)
+      : gain_(splat(grid[0])), low_(splat(-grid[1])), high_(splat(grid[2] - grid[1])),
+        zero_point_(Vec<uint32_t>(splat(grid[1] + kRound))) {}
+
+  ADDEROPS_INLINE Sums operator()(Floats x) const {
+    x *= gain_;
+#if defined(__x86_64__)
+    x = max(x, low_);
+#else
+    x = x > low_ ? x : low_;
+#endif
+    return Sums(Vec<uint32_t>(min(x, high_) + kRound) + zero_point_);
+  }
+
+private:
+  static constexpr float kRound = 3 << 22; // adding it leaves the nearest integer in the low bits
+  Floats gain_, low_, high_;
+  Vec<uint32_t> zero_point_;
+};
+
+// Which rows, or columns, of the input a tile holds. They are adjacent, unless strides or dilation would
+// leave many unread. Then each output has its own taps.
+struct Axis {
+  int64_t kernel, stride, dilation, padding;
+  bool apart;
+  int64_t output_step, tap_step;
+
+  // `waste` is how many times as much an entry costs apart.
+  Axis(const adderops_conv &p, int axis, int64_t outputs, int64_t waste)
+      : kernel(p.weight.sizes[2 + axis]), stride(p.stride[axis]), dilation(p.dilation[axis]),
+        padding(p.padding[axis]),
+        apart((outputs - 1) * stride + (kernel - 1) * dilation >= waste * outputs * kernel),
+        output_step(apart ? kernel : stride), tap_step(apart ? 1 : dilation) {}
+
+  int64_t entries(int64_t outputs) const { return (outputs - 1) * output_step + (kernel - 1) * tap_step + 1; }
+  int64_t source(int64_t first_output, int64_t entry) const {
+    return first_output * stride - padding +
+           (apart ? entry / kernel * stride + entry % kernel * dilation : entry);
+  }
+};
+
+// Each function may write up to kPanel bytes past its end, so a buffer is filled in ascending order.
+class Stager {
+public:
+  Stager(const Image &input, const float *grid) : input_(input), grid_(grid), zero_(grid_(Floats{})[0]) {}
+
+  // `count` entries from one row of the input, or of the padding if `row` is null.
+  void row(const float *row, const Axis &columns, int64_t first_output, int64_t count, uint8_t *to) const {
+    if (!row)
+      return pad(count, to);
+    if (!columns.apart)
+      return span(row, columns.source(first_output, 0), count, to);
+    for (int64_t start = columns.source(first_output, 0); count > 0;
+         count -= columns.kernel, start += columns.stride)
+      for (int64_t tap = 0; tap < columns.kernel; ++tap, to += input_.channels) {
+        const int64_t column = start + tap * columns.dilation;
+        column < 0 || column >= input_.size[1] ? pad(1, to) : pixels(row + column * input_.stride[1], 1, to);
+      }
+  }
+
+private:
+  ADDEROPS_INLINE void pad(int64_t count, uint8_t *to) const {
+    const Vec<uint8_t, kPanel> zeros = zero_ + Vec<uint8_t, kPanel>{};
+    for (const uint8_t *end = to + count * input_.channels; to < end; to += kPanel)
+      store(opaque(to), zeros); // mostly too few for a call of memset
+  }
+
+  void span(const float *row, int64_t first, int64_t count, uint8_t *to) const {
+    const int64_t begin = std::clamp<int64_t>(-first, 0, count),
+                  end = std::clamp(input_.size[1] - first, begin, count);
+    pad(begin, to);
+    if (begin < end)
+      pixels(row + (first + begin) * input_.stride[1], end - begin, to + begin * input_.channels);
+    pad(count - end, to + end * input_.channels);
+  }
+
+  ADDEROPS_INLINE void pixels(const float *from, int64_t count, uint8_t *to) const {
+    if (input_.channels > 1 && input_.channel_stride != 1)
+      return planes(from, count, to);
+    const Grid grid = grid_; // byte stores could alias the member
+    const int64_t size = count * input_.channels;
+    int64_t i = 0;
+#pragma GCC unroll 2
+    for (; i + kPanel <= size; i += kPanel)
+      store_narrowed(to + i, grid(load(from + i)));
+    if (i < size)
+      store_narrowed(to + i, grid(load_first(from + i, size - i)));
+  }
+
+  // The last channels go first, since they may run over into the next pixel's.
+  void planes(const float *from, int64_t count, uint8_t *to) const {
+    const Grid grid = grid_;
+    const int64_t channels = input_.channels, plane = input_.channel_stride;
+    for (int64_t c = (channels - 1) / kPanel * kPanel; c >= 0; c -= kPanel)
+      for (int64_t x = 0; x < count; x += kPanel) {
+        const int64_t width = std::min<int64_t>(kPanel, count - x);
+        if (width == 1) {
+          Floats pixel{};
+          for (int i = 0; i < kPanel && c + i < channels; ++i)
+            pixel[i] = from[(c + i) * plane + x];
+          store_narrowed(to + x * channels + c, grid(pixel));
+          continue;
+        }
+        Floats square[kPanel];
+        ADDEROPS_UNROLL
+        for (int i = 0; i < kPanel; ++i)
+          square[i] = c + i < channels ? load_first(from + (c + i) * plane + x, width) : Floats{};
+        transpose(square);
+        for (int i = 0; i < width; ++i)
+          store_narrowed(to + (x + i) * channels + c, grid(square[i]));
+      }
+  }
+
+  const Image &input_;
+  const Grid grid_;
+  const uint8_t zero_;
+};
+
+} // namespace adderops::quantized
