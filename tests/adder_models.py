@@ -51,7 +51,8 @@ def trained(model, *shapes):
         for norm in model.modules():
             if isinstance(norm, nn.modules.batchnorm._BatchNorm):
                 norm.momentum = 1.0
-        model.train()(*[torch.randn(shape) for shape in shapes or [MAPS]])
+        dtype = next(model.parameters()).dtype
+        model.train()(*[torch.randn(shape, dtype=dtype) for shape in shapes or [MAPS]])
     return model.eval()
 
 
@@ -80,6 +81,7 @@ def merges(model, *shapes):
     ours = [torch.randn(shape) for shape in shapes or [MAPS]]
     theirs = copy.deepcopy(ours)
     with torch.no_grad():
+        fused(*copy.deepcopy(ours))  # so that the call below is a repeat
         found, seen = calls(fused, *ours)
         assert_same(found, model(*theirs))
     assert_same(ours, theirs)

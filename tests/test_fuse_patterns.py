@@ -3,8 +3,10 @@
 import random
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -73,7 +75,14 @@ def collects_a_list(s, x):
     return torch.cat(outputs, 1)
 
 
+def counts_its_training_steps(s, x):
+    if s.training:
+        s.steps = random.random()
+    return s.first(x)
+
+
 FORMS = {
+    "effects-in-training": (counts_its_training_steps, ["identity"]),
     "function": (lambda s, x: F.relu(s.first(x)), ["relu"]),
     "torch": (lambda s, x: torch.relu_(torch.add(s.first(x), x)), ["relu+"]),
     "methods": (lambda s, x: s.first(x).add(x).relu(), ["relu+"]),
@@ -169,7 +178,14 @@ class Nothing(nn.Module):
         return None if x.numel() else x
 
 
+def keeps_a_value_in_either_mode(s, x):
+    if s.log is not None or s.training:
+        s.kept = x
+    return s.inner(s.first(x))
+
+
 UNTRACEABLE = {
+    "flag-among-others": keeps_a_value_in_either_mode,
     "data-dependent": lambda s, x: s.inner(s.first(x) if x.abs().sum() > 0 else x),
     "isinstance": lambda s, x: s.inner(s.first(x) * (2 if isinstance(x, torch.Tensor) else 3)),
     "is-tensor": lambda s, x: s.inner(s.first(x) * (2 if torch.is_tensor(x) else 3)),
@@ -361,3 +377,28 @@ def test_fuse_leaves_its_argument_and_can_be_repeated():
 def test_a_module_without_forward_fuses_its_children():
     fused = adderops.fuse(nn.ModuleList([Block(inner=trained(Residual()))]).eval())
     assert calls(fused[0].inner, torch.randn(MAPS))[1] == ["relu", "relu+"]
+
+
+@pytest.mark.parametrize("shape", [(9, 5), (4, 6, 5), (2, 3, 4, 5)])
+def test_the_norm_that_convert_adds_works_on_the_last_dimension(shape):
+    model = adderops.convert(nn.Sequential(nn.Linear(5, 6), nn.ReLU()), lambda *_: True, report=None)
+    assert merges(model, shape) == ["relu"]
+
+
+@pytest.mark.parametrize(
+    "create",
+    [
+        lambda: torchvision.models.resnet.ResNet(
+            torchvision.models.resnet.Bottleneck, [1] * 4, 3, width_per_group=2
+        ),
+        lambda: torchvision.models.mobilenet_v2(width_mult=0.25, num_classes=3),
+        lambda: timm.create_model("test_resnet", num_classes=3),
+    ],
+    ids=["torchvision-resnet", "torchvision-mobilenet", "timm-resnet"],
+)
+def test_every_layer_of_others_networks_merges(create):
+    model = trained(adderops.convert(create(), report=None).double(), (4, 3, 64, 64))
+    x = torch.randn(1, 3, 64, 64, dtype=torch.float64)
+    found, seen = calls(adderops.fuse(model), x)
+    assert_same(found, model(x))
+    assert len(seen) == sum(isinstance(each, AdderConv2d) for each in model.modules())

@@ -11,6 +11,7 @@ from torch import nn
 import adderops
 from adder_models import MAPS, Residual, adder, assert_same, calls, trained
 from adderops import AdderConv1d, AdderLinear
+from adderops.backends.reference import adder_conv as reference
 from adderops.layers.fused_adder import FusedAdder
 from placements import on_fast_backends
 
@@ -202,3 +203,48 @@ def test_the_authors_checkpoint_keeps_its_accuracy(data, cifar10, device):
     assert correct(adderops.fuse(model)) == expected
     for dtype in HALF:
         assert abs(correct(adderops.fuse(model).to(dtype), dtype) - expected) <= 5
+
+
+def halve_the_channels(layer):
+    for tensor in (layer.weight, layer.bias, layer.scale, layer.shift):
+        tensor.data = tensor.data[:2]
+
+
+CHANGES = {
+    "write": lambda layer: layer.weight.data.mul_(1.1),
+    "new-storage": lambda layer: setattr(layer.scale, "data", 2 * layer.scale),
+    "new-buffer": lambda layer: layer._buffers.update(shift=layer.shift + 1),
+    "new-strides": lambda layer: setattr(layer.weight, "data", layer.weight.data.mT),
+    "new-shape": halve_the_channels,
+    "option": lambda layer: setattr(layer, "activation", "silu"),
+    "dtype": lambda layer: layer.half(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES.keys())
+@torch.no_grad()
+def test_a_repeated_call_sees_every_change(fused, x, change):
+    layer, x = fused[2].a.fused0, x.half()[:, :, :4]
+    x = x if change is CHANGES["dtype"] else x.float()
+    first = layer(x)
+    assert torch.equal(layer(x), first)
+    change(layer)
+    found, expected = layer(x), copy.deepcopy(layer)(x)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    assert found.dtype != first.dtype or not torch.equal(found, first)
+
+
+@torch.no_grad()
+def test_calls_that_differ_are_not_taken_for_repeats(fused, x, monkeypatch):
+    layer, last = fused[2].b.fused0, x.contiguous(memory_format=torch.channels_last)
+    for args in [(x,), (x, x), (x, last), (last, last), (last, x[:1]), (x[:1], x[:1]), (x.mT,), (x, 2.0)]:
+        expected = copy.deepcopy(layer)(*args)
+        for found in (layer(*args), layer(*args)):
+            torch.testing.assert_close(found, expected, atol=0, rtol=0, check_stride=True)
+    layer(x)
+    with adderops.use_backend("reference"), monkeypatch.context() as patch:
+        patch.setattr(reference, "forward", lambda *args: args[-1].fill_(torch.nan))
+        assert layer(x).isnan().all()
+    with torch.enable_grad():
+        assert layer(x).requires_grad
+    assert torch.equal(saved_and_loaded(layer)(x), layer(x))

@@ -70,7 +70,7 @@ class _Reader:
         values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         names, local = set(), None
-        for step in _instructions(code):
+        for step in _instructions(code, self._switched_off(function)):
             if step.opname in _EFFECTS or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars):
                 return False
             # What a child returns is a proxy, and so never None.
@@ -83,12 +83,38 @@ class _Reader:
             local = step.argval if step.opname.startswith("LOAD_FAST") else None
         return all(self.accepts(each, frozenset(names)) for each in values)
 
+    def _switched_off(self, function: FunctionType) -> set[str]:
+        """The attributes that are False in every module of which the function is a method."""
+        owners = [
+            each
+            for each in self._module.modules()
+            if any(member is function for kind in type(each).__mro__ for member in vars(kind).values())
+        ]
+        flags = [{name for name, value in vars(each).items() if value is False} for each in owners]
+        return set.intersection(*flags) if flags else set()
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+
+def _instructions(code: CodeType, switched_off: set[str]) -> Iterator[dis.Instruction]:
+    """All but those under an `if self.flag`, such as `training`, that is switched off."""
+    live, targets = True, set()
+    recent: list[Any] = [None, None]
+    for step in dis.get_instructions(code):
+        if step.is_jump_target:
+            recent = [None, None]
+        live = live or step.offset in targets or step.opname == "PUSH_EXC_INFO"
+        if not live or step.opname == "TO_BOOL":
+            continue
+        yield step
+        if isinstance(step.argval, CodeType):
+            yield from _instructions(step.argval, set())
+        if step.opcode in dis.hasjrel:
+            targets.add(step.argval)
+            tests_a_flag = step.opname.endswith("_IF_FALSE") and recent[0] == (
+                "LOAD_FAST",
+                *code.co_varnames[:1],
+            )
+            live = not (tests_a_flag and recent[1] in [("LOAD_ATTR", name) for name in switched_off])
+        recent = [recent[1], (step.opname.removesuffix("_BORROW"), step.argval)]
 
 
 def _reachable(value: Any, names: frozenset[str]) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from adderops.conversion import FeatureBatchNorm
 from adderops.layers import fusible
 from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLinear
 from adderops.layers.fused_adder import Affine
@@ -65,6 +66,9 @@ def settled(module: Any) -> Any:
 
 
 def affine_of_module(norm: Any, layer: nn.Module) -> Affine | None:
+    if fusible.is_plain(norm, FeatureBatchNorm) and type_before_parametrizations(layer) is AdderLinear:
+        inner = affine_of_module(norm.norm, layer)
+        return inner and inner._replace(axis=-1)
     suited = _NORMS[type_before_parametrizations(layer)], nn.SyncBatchNorm
     if norm is None or type_before_parametrizations(norm) not in suited or not is_quiet(norm):
         return None

@@ -7,12 +7,14 @@ from types import FunctionType
 from typing import Any
 
 from torch import fx, nn
+from torch.fx.graph import _format_target
 from torch.fx.graph_module import _format_import_block
 from torch.fx.proxy import Attribute
 from torch.overrides import TorchFunctionMode
 from torch.package import sys_importer
 from torch.utils._pytree import tree_leaves
 
+from adderops.conversion import FeatureBatchNorm
 from adderops.fusion import inspection
 from adderops.fusion.program_builder import Unfusible, require
 from adderops.layers.adder import AdderLayer
@@ -94,7 +96,7 @@ def is_traceable(module: nn.Module) -> bool:
         return False
     if inspection.is_trusted(kind.forward):
         return kind.forward is nn.Sequential.forward
-    return inspection.is_transparent(module)
+    return kind is not FeatureBatchNorm and inspection.is_transparent(module)
 
 
 def trace(module: nn.Module, inlined: Container[nn.Module]) -> fx.Graph | None:
@@ -114,7 +116,11 @@ def trace(module: nn.Module, inlined: Container[nn.Module]) -> fx.Graph | None:
 def source(graph: fx.Graph) -> str:
     """Python that defines `forward`, as fx.GraphModule pickles it."""
     code = graph.python_code("self")
-    return _format_import_block(code.globals, sys_importer) + code.src
+    text = code.src
+    for node in graph.find_nodes(op="call_module"):  # a module's own attribute lookup is ten times slower
+        path = "".join(f"._modules[{name!r}]" for name in node.target.split("."))
+        text = text.replace(f" = {_format_target('self', node.target)}(", f" = self{path}(")
+    return _format_import_block(code.globals, sys_importer) + text
 
 
 def _is_private_to_an_adder(module: Any, path: str) -> bool:

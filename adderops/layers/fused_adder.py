@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor, fx, nn
+from torch import _C, Tensor, fx, nn
 
 from adderops import backends
 from adderops.adaptive import AdaptiveRateModule
@@ -16,6 +16,7 @@ from adderops.layers.adder import _padded
 from adderops.ops import fused_adder_conv
 from adderops.ops.adder_conv import HALF
 from adderops.ops.arguments import sign_gradients
+from adderops.ops.dispatch import is_plain
 
 # The ways to write a residual's addition. They differ in the sum's dtype and layout.
 ADDITIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
@@ -23,6 +24,9 @@ ADDITIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "r + y": lambda y, r: r + y,
     "y += r": operator.iadd,
 }
+
+# Sized to the batch sizes and image shapes that a server sees. Each takes under a kilobyte.
+_MAX_REPEATS = 256
 
 
 class Affine(NamedTuple):
@@ -46,6 +50,7 @@ class FusedAdder(AdaptiveRateModule):
     mean: Tensor
     scale: Tensor
     shift: Tensor
+    _repeats: tuple[Any, Any] = None, None
 
     def __init__(self, layer: Any, norm: Affine, activation: str, addition: str = "y + r") -> None:
         super().__init__()
@@ -79,22 +84,29 @@ class FusedAdder(AdaptiveRateModule):
             return _as_leaf(self, input, residual)
         if input.dtype != self.dtype and input.dtype in HALF:  # as under autocast
             input = input.to(self.dtype)
-        if input.dim() != self.axes + 2 and (self.axes or self.norm_axis == 1):
+        if (repeats := self._repeats_for(input, residual)) is not None:
+            dtype, device = input.dtype, input.device
+            added = residual is None or (residual.shape, residual.stride(), residual.dtype, residual.device)
+            key = input.shape, input.stride(), dtype, device, added, backends.select(None, device, dtype)
+            if repeat := repeats.get(key):
+                return self._through(repeat, input, residual)
+        if input.dim() != self.axes + 2 and (self.norm_axis == 1 or not input.dim()):
             return self._finished(self._across_channels(input), residual)
-        maps = self._as_maps(input)
-        if residual is None:
-            return self._restored(self.convolve(maps, None, self.activation), input)
-        if not self._fits(residual, maps, input):
-            return self._finished(self._restored(self.convolve(maps, None, "identity"), input), residual)
-        output = self._restored(self.convolve(maps, self._reshaped(residual), self.activation), input)
-        if self.addition == "r + y" and residual.is_contiguous():
-            return output.contiguous()
-        return output
+        if residual is not None and not self._fits(residual, input):
+            normed = self._restored(self.convolve(self._as_maps(input), None, "identity"), input)
+            return self._finished(normed, residual)
+        if repeats is None:
+            return self._through(lambda x, r: self.convolve(x, r, self.activation), input, residual)
+        if len(repeats) >= _MAX_REPEATS:
+            repeats.clear()
+        reshaped = None if residual is None else self._reshaped(residual)
+        tensors = self._as_maps(input), self._filters(), self.bias, self.scale, self.shift, reshaped
+        repeats[key] = repeat = fused_adder_conv.repeater(tensors, self._options(self.activation))
+        return self._through(repeat, input, residual)
 
     def convolve(self, maps: Tensor, residual: Tensor | None, activation: str) -> Tensor:
         """The arithmetic, on 4-D maps that need only zero padding. The residual is like the result."""
-        buffers = self._buffers  # a module's own attribute lookup costs a microsecond each time
-        return self._operate(maps, buffers["bias"], buffers["scale"], buffers["shift"], residual, activation)
+        return self._operate(maps, self.bias, self.scale, self.shift, residual, activation)
 
     def unmerged(self, input: Tensor) -> Tensor:
         """What the adder layer alone gave."""
@@ -113,10 +125,16 @@ class FusedAdder(AdaptiveRateModule):
     def _operate(
         self, maps: Tensor, bias: Any, scale: Any, shift: Any, residual: Any, activation: str
     ) -> Tensor:
-        weight: Any = self._parameters["weight"]
-        if self.axes < 2:
-            weight = weight.reshape(self.out_channels, -1, *self.kernel_size)
-        options = (
+        tensors = maps, self._filters(), bias, scale, shift, residual
+        return fused_adder_conv.forward(tensors, self._options(activation))
+
+    def _filters(self) -> Tensor:
+        return (
+            self.weight if self.axes == 2 else self.weight.reshape(self.out_channels, -1, *self.kernel_size)
+        )
+
+    def _options(self, activation: str) -> tuple[Any, ...]:
+        return (
             self.stride,
             self.padding,
             self.dilation,
@@ -125,7 +143,40 @@ class FusedAdder(AdaptiveRateModule):
             backends.chosen(),
             activation,
         )
-        return fused_adder_conv.forward((maps, weight, bias, scale, shift, residual), options)
+
+    def _repeats_for(self, input: Tensor, residual: Any) -> dict[Any, fused_adder_conv.Repeat] | None:
+        """The calls already checked against the present state, or None if this one needs the dispatcher.
+
+        At batch 1, checking each call anew would take a small network as long as its arithmetic.
+        """
+        ordinary = type(self) is FusedAdder and (residual is None or isinstance(residual, Tensor))
+        if not (ordinary and is_plain((input, residual))):
+            return None
+        # The dictionaries, since a module's own attribute lookup costs half a microsecond each time.
+        weight, buffers = self._parameters.get("weight"), self._buffers
+        if type(weight) is not nn.Parameter:
+            return None
+        state: tuple[Any, ...] = weight, buffers["bias"], buffers["scale"], buffers["shift"]
+        if torch.is_grad_enabled() and _C._any_requires_grad(input, residual, *state):
+            return None
+        # A repeat keeps its storage alive, so no other tensor can take these addresses.
+        places = weight.shape, weight.stride(), *map(Tensor.data_ptr, state)
+        known, repeats = self._repeats
+        if places != known:
+            if not is_plain(state):
+                return None
+            vars(self)["_repeats"] = _, repeats = places, {}
+        return repeats
+
+    def _through(self, convolve: fused_adder_conv.Repeat, input: Tensor, residual: Any) -> Tensor:
+        if self.axes == 2 and self.padding_mode == "zeros":
+            output = convolve(input, residual)
+        else:
+            added = None if residual is None else self._reshaped(residual)
+            output = self._restored(convolve(self._as_maps(input), added), input)
+        if residual is not None and self.addition == "r + y" and residual.is_contiguous():
+            return output.contiguous()
+        return output
 
     def _as_maps(self, input: Tensor) -> Tensor:
         if self.padding_mode != "zeros":
@@ -144,18 +195,22 @@ class FusedAdder(AdaptiveRateModule):
             return maps if self.axes == 2 else maps.squeeze(2).contiguous()
         return maps.permute(0, 2, 3, 1).reshape(*input.shape[:-1], self.out_channels).contiguous()
 
-    def _fits(self, residual: Any, maps: Tensor, input: Tensor) -> bool:
+    def _fits(self, residual: Any, input: Tensor) -> bool:
         """Whether the residual is like the result, so that adding it neither broadcasts nor promotes."""
-        if not isinstance(residual, Tensor) or residual.dtype != maps.dtype:
+        if not isinstance(residual, Tensor) or (residual.dtype, residual.device) != (
+            input.dtype,
+            input.device,
+        ):
             return False
         if not self.axes:
             return residual.shape == (*input.shape[:-1], self.out_channels)
-        batch, _, height, width = maps.shape
-        top, left, bottom, right = self.padding
-        stride, dilation, kernel = self.stride, self.dilation, self.kernel_size
-        rows = (height + top + bottom - (kernel[0] - 1) * dilation[0] - 1) // stride[0] + 1
-        columns = (width + left + right - (kernel[1] - 1) * dilation[1] - 1) // stride[1] + 1
-        return residual.shape == (batch, self.out_channels, *(rows, columns)[2 - self.axes :])
+        sizes = []
+        for axis in range(-self.axes, 0):
+            padded = input.shape[axis] + self.sides[axis - self.axes] + self.sides[axis]
+            sizes.append(
+                (padded - (self.kernel_size[axis] - 1) * self.dilation[axis] - 1) // self.stride[axis] + 1
+            )
+        return residual.shape == (input.shape[0], self.out_channels, *sizes)
 
     def _finished(self, normed: Tensor, residual: Any) -> Tensor:
         total = normed if residual is None else ADDITIONS[self.addition](normed, residual)
@@ -181,6 +236,13 @@ class FusedAdder(AdaptiveRateModule):
 
         self.dtype = fn(self.scale.new_empty(0, dtype=self.dtype)).dtype
         return super()._apply(keeping_precision, recurse)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).pop("_repeats", None)
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_repeats"}
 
 
 class MergedAdder(nn.Module):

@@ -8,7 +8,7 @@ the activation's name.
 
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
 from adderops.ops.dispatch import Operator
 
 _PIXELS = (0, 2, 3)
+
+Repeat = Callable[[Tensor, Any], Tensor]  # from an input and a residual to the result
 
 
 def _plan(described: Sequence[Any], options: tuple[Any, ...]) -> _Plan:
@@ -55,31 +57,49 @@ def _kernels(name: str) -> FusedAdderConvKernels:
     return FusedComposition(backends.kernels(name, "adder_conv"))
 
 
-def _forward(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
-    input, weight, *vectors, residual = tensors
-    described = tuple(None if each is None else _describe(each) for each in tensors)
-    geometry, shape, strides = (_plan if tracing else _cached_plan)(described, options)
-    output = input.new_empty_strided(shape, strides)
-    if tracing or not shape[0]:
-        return output
-    if residual is not None and residual.stride() != strides:
-        residual = torch.empty_like(output).copy_(residual)
-    bias, scale, shift = (each.contiguous() for each in vectors)
-    _kernels(backends.select(options[6], input.device, input.dtype)).forward(
-        layout.dense(input), layout.dense(weight), bias, scale, shift, residual, options[7], geometry, output
+def _prepare(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Repeat:
+    """Checks a call, and returns what runs it on any input and residual of the same description."""
+    input, weight, bias, scale, shift, residual = tensors
+    described, added = _describe(input), None if residual is None else _describe(residual)
+    geometry, shape, strides = (_plan if tracing else _cached_plan)(
+        (described, _describe(weight), _describe(bias), _describe(scale), _describe(shift), added), options
     )
-    return output
+    if tracing or not shape[0]:
+        return lambda input, _: input.new_empty_strided(shape, strides)
+    kernel, activation = _kernels(backends.select(options[6], input.device, input.dtype)).forward, options[7]
+    rearranged = added is not None and added[1] != strides
+
+    def run(input: Tensor, residual: Any) -> Tensor:
+        output = input.new_empty_strided(shape, strides)
+        kernel(
+            layout.dense(input),
+            layout.dense(weight),
+            bias.contiguous(),
+            scale.contiguous(),
+            shift.contiguous(),
+            torch.empty_like(output).copy_(residual) if rearranged else residual,
+            activation,
+            geometry,
+            output,
+        )
+        return output
+
+    return run
 
 
-def _plain(options: tuple[Any, ...]) -> tuple[Any, ...]:
-    direct = [False for each in adder_conv.adder_conv2d._schema.arguments if each.name == "direct"]
-    return *options[:6], *direct, options[6]
+def repeater(tensors: Sequence[Any], options: tuple[Any, ...]) -> Repeat:
+    """`forward` without its checks, for plain tensors that need no gradient.
+
+    It keeps the present storage of the weight, bias, scale and shift, and sees what is written there.
+    """
+    input, *constants, residual = tensors
+    return _prepare(False, (input, *map(Tensor.detach, constants), residual), options)
 
 
 def _stages(tensors: Sequence[Any], options: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
     """The values before the scale and before the activation, in the weight's dtype."""
     scale, shift, residual = tensors[3:]
-    centred = adder_conv.forward(tuple(tensors[:3]), _plain(options))
+    centred = adder_conv.forward(tuple(tensors[:3]), options[:7])
     normed = centred * scale[:, None, None] + shift[:, None, None]
     return centred, normed if residual is None else normed + residual
 
@@ -94,7 +114,7 @@ def _backward(
     centred, total = _stages(saved, options)
     grad = _CHAIN[options[7]](grad.to(total.dtype), total)
     return (
-        *adder_conv._backward(grad * saved[3][:, None, None], saved[:2], _plain(options), needs),
+        *adder_conv._backward(grad * saved[3][:, None, None], saved[:2], options[:7], needs),
         (grad * centred).sum(_PIXELS) if needs[3] else None,
         grad.sum(_PIXELS) if needs[4] else None,
         grad.to(saved[0].dtype) if saved[5] is not None and needs[5] else None,
@@ -121,7 +141,7 @@ forward: Operator = Operator(
     "fused_adder_conv2d(Tensor input, Tensor weight, Tensor bias, Tensor scale, Tensor shift, "
     "Tensor? residual, int[2] stride, int[4] padding, int[2] dilation, int groups, "
     "bool sign_input_grad, bool sign_weight_grad, str? backend, str activation) -> Tensor",
-    compute=_forward,
+    compute=lambda tracing, tensors, options: _prepare(tracing, tensors, options)(tensors[0], tensors[5]),
     backward=_backward,
     saved=6,
     tangent=_tangent,
