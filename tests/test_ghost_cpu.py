@@ -20,6 +20,8 @@ class TestCpu(GhostSuite):
 # Large enough for several threads, bands and groups of blocks.
 LARGE = {
     "bands": Case((2, 20, 61, 57), cut=1, residual=True, activation="silu"),
+    "streamed": Case((5, 21, 150, 135), cut=1, activation="identity"),
+    "swept": Case((2, 20, 61, 57), cut=1, residual=True, activation="identity"),
     "groups": Case((1, 300, 13, 15), kernel=(5, 5), activation="silu"),
     "filters": Case((1, 18, 75, 40), multiplier=2, cut=1, activation="silu"),
     "primary": Case((3, 24, 45, 40), multiplier=0, activation="silu"),

@@ -1,20 +1,11 @@
-// Packing, buffers and the division of work, for every pass of the Ghost operator.
+// Packing and buffers, for every pass of the Ghost operator.
 #include "cpu/ghost/cheap.h"
 
 namespace adderops::ghost {
 namespace {
 
-// A band's input and output stay in L2 while its blocks, which share cache lines, take their turns.
-constexpr int64_t kBandBytes = 256 << 10;
-// Fewer rows would mostly recompute their neighbours'.
-constexpr int64_t kLeastRows = 14;
-// About 10 microseconds of work, several times the cost of waking a thread.
-constexpr int64_t kThreadBytes = 128 << 10;
-// Slices for each thread, so that a slow core holds up the others little.
-constexpr int64_t kSlicesPerThread = 4;
-
 Scratch *thread_scratch() {
-  thread_local Scratch scratch[7];
+  thread_local Scratch scratch[8];
   return scratch;
 }
 
@@ -51,18 +42,10 @@ Workspace<T>::Workspace(const Cheap<T> &cheap)
       window(cheap.multiplier ? cheap.kernel[0] : 0, cheap.input[3], cheap.kernel[1] / 2, staging[5]),
       row(staging[6].get<Vec<T>>(round_up(cheap.input[3], kRowTile))) {}
 
-Tiling::Tiling(const adderops_ghost &geometry, int64_t height, int64_t blocks, int64_t element,
-               const adderops_runtime &runtime)
-    : runtime_(runtime), batch_(geometry.input[0]), height_(height), blocks_(blocks) {
-  const auto bytes = [&](const int64_t (&sizes)[4]) { return sizes[1] * sizes[2] * sizes[3] * element; };
-  const int64_t sample_bytes = bytes(geometry.input) + bytes(geometry.output);
-  threads_ = std::clamp<int64_t>(batch_ * sample_bytes / kThreadBytes, 1, runtime.threads);
-  const int64_t resident =
-      geometry.channels_last ? sample_bytes : 3 * geometry.input[2] * geometry.input[3] * kVectorBytes;
-  const int64_t wanted = std::max(ceil_div(resident, kBandBytes), ceil_div(threads_, batch_));
-  bands_ = std::clamp<int64_t>(height / kLeastRows, 1, wanted);
-  slices_ = std::min(batch_ * bands_, threads_ == 1 ? 1 : threads_ * kSlicesPerThread);
-  groups_ = std::min(blocks, ceil_div(threads_, slices_));
+template <class T> Window<T> &Workspace<T>::spread(const Cheap<T> &cheap) {
+  if (!spread_)
+    spread_.emplace(cheap.kernel[0], cheap.input[3], cheap.kernel[1] / 2, staging[7]);
+  return *spread_;
 }
 
 template class Cheap<float>;

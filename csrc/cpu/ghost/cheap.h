@@ -6,11 +6,13 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
 #include <vector>
 
 #include "cpu/ghost/activation.h"
 #include "cpu/ghost/depthwise.h"
 #include "cpu/ghost/maps.h"
+#include "cpu/ghost/memory.h"
 
 namespace adderops::ghost {
 
@@ -79,11 +81,17 @@ struct Tile {
 // One thread's buffers for a run of tiles. A thread has one of these at a time.
 template <class T> struct Workspace {
   explicit Workspace(const Cheap<T> &cheap);
+  // A second window, for the backward pass.
+  Window<T> &spread(const Cheap<T> &cheap);
 
   Scratch *staging; // five, for the strips of a tile
   RowKernels<T> kernels;
   Window<T> window;
   Vec<T> *row;
+  Traffic traffic;
+
+private:
+  std::optional<Window<T>> spread_;
 };
 
 // Produces the rows of a tile's convolution in order, drawing rows of y into the window as they are needed.
@@ -103,7 +111,8 @@ public:
       if (inside)
         fill(next_, row);
     }
-    space_.kernels.convolve(space_.window.rows(), cheap_.kernel[0], weights_, cheap_.output[3], space_.row);
+    space_.kernels.convolve(space_.window.rows(), cheap_.kernel[0], weights_, cheap_.output[3], space_.row,
+                            space_.traffic);
     return space_.row;
   }
 
@@ -117,18 +126,16 @@ private:
 // The usual `fill` of a Convolver.
 template <class T, class Activation>
 ADDEROPS_INLINE auto primary_rows(const Cheap<T> &cheap, int64_t block, const Strip<T> &input,
-                                  const Activation &activation) {
-  return [&, block](int64_t h, Vec<T> *row) __attribute__((always_inline)) {
+                                  const Activation &activation, Traffic &traffic) {
+  return [&, block](int64_t h, Vec<T> *row) ADDEROPS_INLINED {
     const Pixels<T> x = input.row(h);
     const Affine<T> first = cheap.first(block);
     const Activation act = activation;
     const int64_t width = cheap.input[3];
     if (cheap.keep)
-      for (int64_t w = 0; w < width; ++w)
-        row[w] = act(first(x[w]));
+      traffic.each(width, [&](int64_t w) ADDEROPS_INLINED { row[w] = act(first(x[w])); });
     else
-      for (int64_t w = 0; w < width; ++w)
-        row[w] = x[w];
+      traffic.each(width, [&](int64_t w) ADDEROPS_INLINED { row[w] = x[w]; });
   };
 }
 
@@ -136,34 +143,6 @@ ADDEROPS_INLINE auto primary_rows(const Cheap<T> &cheap, int64_t block, const St
 template <class T>
 void write_tile(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual, const Maps<T> &output,
                 Tile tile, Workspace<T> &space);
-
-// Shares out the tiles of `height` rows. A slice is a run of bands. Sums over the batch are kept for each
-// slice and added in order, so they do not depend on which thread took which.
-class Tiling {
-public:
-  Tiling(const adderops_ghost &geometry, int64_t height, int64_t blocks, int64_t element,
-         const adderops_runtime &runtime);
-
-  int64_t slices() const { return slices_; }
-
-  // `start(slice)` runs once for each task, and returns the function that takes its tiles.
-  template <class Start> void run(const Start &start) const {
-    parallel_tasks(runtime_, threads_, slices_ * groups_, [&](int64_t task) {
-      const Range bands = part(batch_ * bands_, slices_, task / groups_),
-                  blocks = part(blocks_, groups_, task % groups_);
-      auto body = start(task / groups_);
-      for (int64_t band = bands.begin; band < bands.end; ++band) {
-        const Range rows = part(height_, bands_, band % bands_);
-        for (int64_t block = blocks.begin; block < blocks.end; ++block)
-          body(Tile{band / bands_, block, rows});
-      }
-    });
-  }
-
-private:
-  const adderops_runtime &runtime_;
-  int64_t batch_, height_, blocks_, threads_, bands_, slices_, groups_;
-};
 
 // Moves per-channel values between an array and lanes. An absent array reads as `otherwise`.
 template <class T> Vec<T> read_lanes(const void *values, Lanes lanes, T otherwise = 0) {

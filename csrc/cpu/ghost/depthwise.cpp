@@ -20,8 +20,11 @@ ADDEROPS_INLINE void each_term(const V *input, const Term &term) {
 }
 
 template <class V, int Width, int Stride>
-void convolve(const V *const *window, int64_t height, const Scalar<V> *taps, int64_t width, V *row) {
+void convolve(const V *const *window, int64_t height, const Scalar<V> *taps, int64_t width, V *row,
+              Traffic &traffic) {
   for (int64_t w = 0; w < width; w += kRowTile) {
+    if (w % Traffic::kStepPixels == 0)
+      traffic.step();
     V sums[kRowTile];
     ADDEROPS_UNROLL
     for (V &each : sums)
@@ -33,8 +36,9 @@ void convolve(const V *const *window, int64_t height, const Scalar<V> *taps, int
       ADDEROPS_UNROLL
       for (int tap = 0; tap < Width; ++tap)
         weights[tap] = load(taps + (i * Width + tap) * kLanes<Scalar<V>>);
-      each_term<Width, Stride, kRowTile>(
-          window[i] + w * Stride, [&](int pixel, int tap, V value) { sums[pixel] += value * weights[tap]; });
+      each_term<Width, Stride, kRowTile>(window[i] + w * Stride,
+                                         [&](int pixel, int tap, V value)
+                                             ADDEROPS_INLINED { sums[pixel] += value * weights[tap]; });
     }
     ADDEROPS_UNROLL
     for (int pixel = 0; pixel < kRowTile; ++pixel)
@@ -56,9 +60,10 @@ void correlate(const V *const *window, int64_t height, const V *row, int64_t wid
     for (int each = 0; each < Width * kChains; ++each)
       sums[each / kChains][each % kChains] = V{};
     for (int64_t w = 0; w < width; w += kPixels)
-      each_term<Width, Stride, kPixels>(window[i] + w * Stride, [&](int pixel, int tap, V value) {
-        sums[tap][pixel % kChains] += value * row[w + pixel];
-      });
+      each_term<Width, Stride, kPixels>(window[i] + w * Stride,
+                                        [&](int pixel, int tap, V value) ADDEROPS_INLINED {
+                                          sums[tap][pixel % kChains] += value * row[w + pixel];
+                                        });
     ADDEROPS_UNROLL
     for (int tap = 0; tap < Width; ++tap) {
       ADDEROPS_UNROLL

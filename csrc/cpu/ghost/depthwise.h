@@ -1,6 +1,7 @@
 // Depthwise convolution, one output row at a time, from a window of zero-padded rows that stays in L1.
 #pragma once
 
+#include "cpu/ghost/memory.h"
 #include "cpu/runtime.h"
 #include "cpu/simd.h"
 
@@ -45,7 +46,8 @@ private:
 template <class T> struct RowKernels {
   using V = Vec<T>;
   // row[w] = sum over i, j of window[i][w * stride + j] * taps[i][j]
-  void (*convolve)(const V *const *window, int64_t height, const T *taps, int64_t width, V *row);
+  void (*convolve)(const V *const *window, int64_t height, const T *taps, int64_t width, V *row,
+                   Traffic &traffic);
   // taps[i][j] += sum over w of window[i][w * stride + j] * row[w], where `row` ends in zeros
   void (*correlate)(const V *const *window, int64_t height, const V *row, int64_t width, V *taps);
 

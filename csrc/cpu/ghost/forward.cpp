@@ -3,7 +3,8 @@
 //
 // A tile sums its values and their squares about the mean of its first row. Tiles are merged in double by
 // Chan's formula, so the variance does not cancel however far the values lie from zero.
-#include "cpu/ghost/cheap.h"
+#include "cpu/ghost/sweep.h"
+#include "cpu/ghost/tiling.h"
 
 namespace adderops::ghost {
 namespace {
@@ -12,6 +13,12 @@ template <class T> struct Moments {
   using Wide = Vec<double, kLanes<T>>;
   Wide mean{}, squares{}; // of the distances from the mean
   double count = 0;
+
+  static Moments about(Vec<T> centre, Vec<T> sum, Vec<T> squares, double count) {
+    const Wide total = __builtin_convertvector(sum, Wide), shift = total * (1 / count);
+    return {__builtin_convertvector(centre, Wide) + shift,
+            __builtin_convertvector(squares, Wide) - total * shift, count};
+  }
 
   void merge(const Moments &other) {
     const double share = other.count / (count + other.count);
@@ -23,7 +30,8 @@ template <class T> struct Moments {
 };
 
 // `row(h)` gives something to index with a column.
-template <class T, class Row> ADDEROPS_INLINE Moments<T> measure(Range rows, int64_t width, Row &&row) {
+template <class T, class Row>
+ADDEROPS_INLINE Moments<T> measure(Range rows, int64_t width, Traffic &traffic, Row &&row) {
   using V = Vec<T>;
   V centre{}, sum{}, squares{};
   for (int64_t h = rows.begin; h < rows.end; ++h) {
@@ -36,6 +44,8 @@ template <class T, class Row> ADDEROPS_INLINE Moments<T> measure(Range rows, int
     V row_sum{}, even{}, odd{};
     int64_t w = 0;
     for (; w + 1 < width; w += 2) {
+      if (w % Traffic::kStepPixels == 0)
+        traffic.step();
       const V a = values[w] - centre, b = values[w + 1] - centre;
       row_sum += a + b, even += a * a, odd += b * b;
     }
@@ -45,36 +55,52 @@ template <class T, class Row> ADDEROPS_INLINE Moments<T> measure(Range rows, int
     }
     sum += row_sum, squares += even + odd;
   }
-  using Wide = Moments<T>::Wide;
-  const double count = rows.size() * width;
-  const Wide total = __builtin_convertvector(sum, Wide), shift = total * (1 / count);
-  return {__builtin_convertvector(centre, Wide) + shift,
-          __builtin_convertvector(squares, Wide) - total * shift, count};
+  return Moments<T>::about(centre, sum, squares, rows.size() * width);
+}
+
+// The same for a sweep, which cannot look at a row twice. `centre` is the mean of the tiles before.
+template <class T>
+__attribute__((noinline)) Moments<T> measure_sweeping(const Cheap<T> &cheap, Tile tile, const Strip<T> &x,
+                                                      Vec<T> centre, Traffic &traffic) {
+  using V = Vec<T>;
+  V sum{}, squares{};
+  each_group(tile.rows, [&](auto count, int64_t h) ADDEROPS_INLINED {
+    V group_sum{}, group_squares{};
+    sweep<count>(cheap, tile.block, x, h, Clamp<T>(cheap.activation), traffic, kIgnore,
+                 [&](int, int64_t, V raw) ADDEROPS_INLINED {
+                   group_sum += raw - centre, group_squares += (raw - centre) * (raw - centre);
+                 });
+    sum += group_sum, squares += group_squares;
+  });
+  return Moments<T>::about(centre, sum, squares, tile.rows.size() * cheap.output[3]);
 }
 
 // Fills a norm's mean and variance.
 template <class T>
 void measure_norm(const Cheap<T> &cheap, int which, const Maps<T> &input, const adderops_norm &norm,
-                  const Tiling &tiling) {
+                  const Tiling<T> &tiling) {
   const int64_t filters = which ? cheap.multiplier : 1, each = cheap.blocks() * filters;
   std::vector<Moments<T>> partial(tiling.slices() * each);
-  tiling.run([&](int64_t slice) {
-    return [&, slice, space = Workspace<T>(cheap)](Tile tile) mutable {
-      const Strip<T> x(input, tile.sample, cheap.primary(tile.block),
-                       which ? cheap.reach(tile.rows) : tile.rows, cheap.input[3], Strip<T>::kRead,
-                       space.staging[0]);
-      Moments<T> *moments = &partial[slice * each + tile.block * filters];
-      if (which == 0)
-        return moments->merge(measure<T>(tile.rows, cheap.input[3], [&](int64_t h) { return x.row(h); }));
-      with_activation<T>(cheap.activation, [&](const auto &act) {
-        const auto fill = primary_rows(cheap, tile.block, x, act);
-        for (int64_t filter = 0; filter < filters; ++filter) {
-          Convolver<T> convolver(cheap, tile.block, filter, tile.rows.begin, space);
-          moments[filter].merge(
-              measure<T>(tile.rows, cheap.output[3], [&](int64_t h) { return convolver.row(h, fill); }));
-        }
-      });
-    };
+  const Pass<T> pass{{input}, {}, which ? row_loops(cheap) : 1};
+  tiling.run(pass, [&](Tile tile, int64_t slice, const Maps<T> &, Workspace<T> &space) {
+    const Strip<T> x(input, tile.sample, cheap.primary(tile.block),
+                     which ? cheap.reach(tile.rows) : tile.rows, cheap.input[3], Strip<T>::kRead,
+                     space.staging[0]);
+    Moments<T> *moments = &partial[slice * each + tile.block * filters];
+    if (which == 0)
+      return moments->merge(
+          measure<T>(tile.rows, cheap.input[3], space.traffic, [&](int64_t h) { return x.row(h); }));
+    if (can_sweep(cheap) && moments->count)
+      return moments->merge(
+          measure_sweeping(cheap, tile, x, __builtin_convertvector(moments->mean, Vec<T>), space.traffic));
+    with_activation<T>(cheap.activation, [&](const auto &act) {
+      const auto fill = primary_rows(cheap, tile.block, x, act, space.traffic);
+      for (int64_t filter = 0; filter < filters; ++filter) {
+        Convolver<T> convolver(cheap, tile.block, filter, tile.rows.begin, space);
+        moments[filter].merge(measure<T>(tile.rows, cheap.output[3], space.traffic,
+                                         [&](int64_t h) { return convolver.row(h, fill); }));
+      }
+    });
   });
   for (int64_t index = 0; index < each; ++index) {
     Moments<T> total;
@@ -89,14 +115,31 @@ void measure_norm(const Cheap<T> &cheap, int which, const Maps<T> &input, const 
 
 // out[w] = value(w) + residual[w]
 template <class T, class Value>
-ADDEROPS_INLINE void write_row(const Pixels<T> out, const Pixels<T> residual, int64_t width,
+ADDEROPS_INLINE void write_row(const Pixels<T> out, const Pixels<T> residual, int64_t width, Traffic &traffic,
                                const Value value) {
   if (residual.count)
-    for (int64_t w = 0; w < width; ++w)
-      out.set(w, value(w) + residual[w]);
+    traffic.each(width, [&](int64_t w) ADDEROPS_INLINED { out.set(w, value(w) + residual[w]); });
   else
-    for (int64_t w = 0; w < width; ++w)
-      out.set(w, value(w));
+    traffic.each(width, [&](int64_t w) ADDEROPS_INLINED { out.set(w, value(w)); });
+}
+
+template <class T>
+__attribute__((noinline)) void
+write_sweeping(const Cheap<T> &cheap, Tile tile, const Strip<T> &x, const Strip<T> &y,
+               const Strip<T> &y_residual, const Strip<T> &z, const Strip<T> &z_residual, Traffic &traffic) {
+  using V = Vec<T>;
+  const Clamp<T> act(cheap.activation);
+  const Affine<T> second = cheap.second(tile.block, 0);
+  const bool adding = !y_residual.empty();
+  const auto writer = [adding](const Plane<T> out, const Plane<T> residual) {
+    return [=](int r, int64_t w, V value)
+               ADDEROPS_INLINED { out[r].set(w, adding ? value + residual(r, w) : value); };
+  };
+  each_group(tile.rows, [&](auto count, int64_t h) ADDEROPS_INLINED {
+    const auto write_z = writer(z.plane(h), z_residual.plane(h));
+    sweep<count>(cheap, tile.block, x, h, act, traffic, writer(y.plane(h), y_residual.plane(h)),
+                 [&](int r, int64_t w, V raw) ADDEROPS_INLINED { write_z(r, w, act(second(raw))); });
+  });
 }
 
 template <class T>
@@ -107,17 +150,16 @@ void forward(const adderops_ghost &geometry, const adderops_ghost_tensors &tenso
   const auto input = Maps<T>::dense(tensors.input, cheap.input, cheap.channels_last);
   const auto residual = Maps<T>::dense(tensors.residual, cheap.output, cheap.channels_last);
   const auto output = Maps<T>::dense(tensors.output, cheap.output, cheap.channels_last);
-  const Tiling tiling(cheap, cheap.output[2], cheap.blocks(), sizeof(T), runtime);
+  const Tiling<T> tiling(cheap, cheap.output, runtime);
   cheap.pack_weights(static_cast<const T *>(tensors.weight));
   for (int which : {0, 1}) {
     if (cheap.batch_statistics[which])
       measure_norm(cheap, which, input, tensors.norm[which], tiling);
     cheap.pack_norm(which, tensors.norm[which]);
   }
-  tiling.run([&](int64_t) {
-    return [&, space = Workspace<T>(cheap)](Tile tile) mutable {
-      write_tile(cheap, input, residual, output, tile, space);
-    };
+  const Pass<T> pass{{input, residual}, output, row_loops(cheap)};
+  tiling.run(pass, [&](Tile tile, int64_t, const Maps<T> &written, Workspace<T> &space) {
+    write_tile(cheap, input, residual, written, tile, space);
   });
 }
 
@@ -136,28 +178,32 @@ void write_tile(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &resi
   const Strip<T> y(output, n, kept, rows, width, kWrite, space.staging[1]);
   const Strip<T> y_residual(residual, n, kept, rows, width, kRead, space.staging[2]);
   with_activation<T>(cheap.activation, [&](const auto act) {
-    const auto fill = primary_rows(cheap, block, x, act);
+    const auto fill = primary_rows(cheap, block, x, act, space.traffic);
     const auto fill_and_write = [&](int64_t h, V *row) {
-      write_row(y.row(h), y_residual.row(h), width,
-                [act, row, from = x.row(h), first = cheap.first(block)](int64_t w) {
-                  return row[w] = act(first(from[w]));
-                });
+      write_row(y.row(h), y_residual.row(h), width, space.traffic,
+                [act, row, from = x.row(h), first = cheap.first(block)](int64_t w)
+                    ADDEROPS_INLINED { return row[w] = act(first(from[w])); });
     };
-    for (int64_t h = rows.begin; !cheap.multiplier && h < rows.end; ++h)
+    for (int64_t h = rows.begin; !cheap.multiplier && h < rows.end; ++h) {
+
       fill_and_write(h, space.row);
+    }
     for (int64_t filter = 0; filter < cheap.multiplier; ++filter) {
       const Lanes lanes = cheap.cheap_output(block, filter);
       const Strip<T> z(output, n, lanes, rows, width, kWrite, space.staging[3]);
       const Strip<T> z_residual(residual, n, lanes, rows, width, kRead, space.staging[4]);
+      if (can_sweep(cheap))
+        return write_sweeping(cheap, tile, x, y, y_residual, z, z_residual, space.traffic);
       const Range written = cheap.keep && filter == 0 ? rows : Range{};
       Convolver<T> convolver(cheap, block, filter, rows.begin, space);
       for (int64_t h = rows.begin; h < rows.end; ++h) {
+
         const V *raw = convolver.row(h, [&](int64_t source, V *row) {
           source >= written.begin &&source < written.end ? fill_and_write(source, row) : fill(source, row);
         });
-        write_row(
-            z.row(h), z_residual.row(h), width,
-            [act, raw, second = cheap.second(block, filter)](int64_t w) { return act(second(raw[w])); });
+        write_row(z.row(h), z_residual.row(h), width, space.traffic,
+                  [act, raw, second = cheap.second(block, filter)](int64_t w)
+                      ADDEROPS_INLINED { return act(second(raw[w])); });
       }
     }
   });

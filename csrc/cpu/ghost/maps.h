@@ -36,6 +36,15 @@ template <class T> struct Pixels {
   ADDEROPS_INLINE void set(int64_t i, Vec<T> value) const { store_first(data + i * pitch, value, count); }
 };
 
+// Rows of such pixels.
+template <class T> struct Plane {
+  Pixels<T> top;
+  int64_t row;
+
+  ADDEROPS_INLINE Pixels<T> operator[](int64_t r) const { return {top.data + r * row, top.pitch, top.count}; }
+  ADDEROPS_INLINE Vec<T> operator()(int64_t r, int64_t w) const { return (*this)[r][w]; }
+};
+
 template <class T>
 void gather(const T *from, int64_t lane_stride, int64_t pixel_stride, int64_t lanes, int64_t pixels,
             Vec<T> *to);
@@ -77,6 +86,8 @@ public:
   ADDEROPS_INLINE Pixels<T> row(int64_t h) const {
     return {pixels_.data + (h - first_row_) * width_ * pixels_.pitch, pixels_.pitch, pixels_.count};
   }
+
+  ADDEROPS_INLINE Plane<T> plane(int64_t h) const { return {row(h), width_ * pixels_.pitch}; }
 
 private:
   Pixels<T> pixels_;
