@@ -127,6 +127,26 @@ typedef const char *adderops_ghost_fn(const adderops_ghost *, const adderops_gho
 ADDEROPS_API adderops_ghost_fn adderops_ghost_forward;
 ADDEROPS_API adderops_ghost_fn adderops_ghost_backward;
 
+/* 1x1 convolutions without bias. CPU only. */
+
+typedef struct {
+  int64_t batch, pixels, in, out;
+  int64_t channels_last, dtype; /* of all maps */
+  int64_t weight_strides[2];    /* forward: by output and by input channel. One of them is 1 */
+} adderops_pointwise;
+
+typedef struct {
+  const void *input;
+  const void *operand; /* forward: the weight; its gradient: the gradient of the output */
+  void *result;
+} adderops_pointwise_tensors;
+
+typedef const char *adderops_pointwise_fn(const adderops_pointwise *, const adderops_pointwise_tensors *,
+                                          const adderops_runtime *);
+
+ADDEROPS_API adderops_pointwise_fn adderops_pointwise_forward;
+ADDEROPS_API adderops_pointwise_fn adderops_pointwise_weight_grad;
+
 /* Fused Ghost programs, which adderops/backends/ghost_program.py defines. CPU only. */
 
 enum adderops_step_kind {

@@ -23,6 +23,10 @@ _ACTIVATIONS = {
 }
 
 
+# They fit in L2, which our product relies on.
+_NARROW_WEIGHTS = 1 << 18
+
+
 def operators_allowed() -> bool:
     """False under the transforms and exporters that need torch's own operators."""
     return not (
@@ -88,6 +92,15 @@ def _is_centred(conv: Any) -> bool:
 
 def is_dense(conv: Any) -> bool:
     return _is_centred(conv) and conv.groups == 1
+
+
+def is_narrow_pointwise(conv: Any) -> bool:
+    return (
+        is_dense(conv)
+        and conv.kernel_size == conv.stride == (1, 1)
+        and conv.in_channels * conv.out_channels <= _NARROW_WEIGHTS
+        and conv.bias is None
+    )
 
 
 def is_depthwise(conv: Any, multiplied: bool) -> bool:

@@ -96,7 +96,7 @@ class GhostModule(nn.Module):
             y = self.primary_conv(x)
         else:
             conv, norm, act = primary
-            raw = conv(x)
+            raw = stages.convolve(x, conv)
             if cheap_operation is None:
                 return stages.norm_act(raw, norm, act, residual)
             if cheap and (activation := shared_activation(primary, cheap)) and fusible.takes(raw):
@@ -153,7 +153,7 @@ class SqueezeExcite(nn.Module):
         self.gate = nn.Hardsigmoid()
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.gate(self.conv_expand(self.act1(self.conv_reduce(x.mean((2, 3), keepdim=True)))))
+        return x * self.gate(self.conv_expand(self.act1(self.conv_reduce(stages.pool(x)))))
 
 
 class GhostBottleneck(nn.Module):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from adderops import backends
 from adderops.layers import fusible
 from adderops.ops.ghost import PRECISION, call_ghost
+from adderops.ops.pointwise import DTYPES, pointwise
 
 _NO_NORM = (None, None, None, None, 0.0, False)
 
@@ -19,6 +20,28 @@ def add(maps: Tensor, residual: Tensor | None) -> Tensor:
         return maps
     total = maps + residual
     return total.to(maps.dtype) if isinstance(total, Tensor) else total
+
+
+def pool(maps: Tensor) -> Tensor:
+    """The mean of each map. A sum's gradient is a view; a mean's is a new tensor in the wrong layout."""
+    if not isinstance(maps, Tensor) or not maps.requires_grad or maps.dtype == torch.float16:
+        return maps.mean((2, 3), keepdim=True)
+    return maps.sum((2, 3), keepdim=True) / (maps.shape[2] * maps.shape[3])
+
+
+def convolve(input: Tensor, conv: Any) -> Tensor:
+    """`conv(input)`. On the CPU, narrow 1x1 convolutions are faster on our kernels."""
+    if (
+        not torch.compiler.is_compiling()
+        and fusible.takes(input)
+        and input.is_cpu
+        and fusible.is_narrow_pointwise(conv)
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        weight, backend = conv.weight, backends.chosen()
+        if input.dtype in DTYPES and backends.select(backend, input.device, input.dtype) == "cpu":
+            return pointwise((input, weight), (False, backend))
+    return conv(input)
 
 
 def norm_act(
@@ -34,7 +57,7 @@ def conv_norm(input: Tensor, conv: nn.Module, norm: nn.Module, act: nn.Module | 
     activation = fusible.activation_name(act)
     if activation and fusible.is_depthwise(conv, False) and fusible.is_norm(norm) and fusible.takes(input):
         return fused(input, None, conv, norm, activation, input.shape[1], None)
-    return norm_act(conv(input), norm, act)
+    return norm_act(convolve(input, conv), norm, act)
 
 
 def conv_norms(input: Tensor, sequence: nn.Module, pairs: int) -> Tensor:

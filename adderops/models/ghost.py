@@ -71,7 +71,7 @@ class GhostNet(nn.Module):
         # Unlike contiguous(memory_format=...), this works under vmap.
         x = torch.permute(x, (0, 2, 3, 1)).contiguous().permute(0, 3, 1, 2)
         x = self.blocks(stages.conv_norm(x, self.conv_stem, self.bn1, self.act1))
-        x = self.act2(self.conv_head(x.mean((2, 3), keepdim=True))).flatten(1)
+        x = self.act2(self.conv_head(stages.pool(x))).flatten(1)
         return self.classifier(F.dropout(x, self.drop_rate, self.training))
 
 

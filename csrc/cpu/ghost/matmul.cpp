@@ -6,7 +6,8 @@ namespace adderops::ghost {
 namespace {
 
 template <class T, int Height, int Vectors>
-void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int64_t c_row, bool add) {
+void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int64_t c_row, Prefetcher &next,
+                    bool add) {
   using V = Vec<T>;
   const int64_t last = columns - (Vectors - 1) * kLanes<T>;
   for (int64_t top = 0; top < a.count; top += Height) {
@@ -20,20 +21,22 @@ void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int6
         sums[i][j] = V{};
     }
     const T *b = panel;
-    for (int64_t segment = 0; segment < a.segments; ++segment) {
-      const T *end = b + a.depth * Vectors * kLanes<T>;
-      int64_t k = segment * a.segment;
-      do {
-        ADDEROPS_UNROLL
-        for (int i = 0; i < Height; ++i) {
-          const V value = splat(rows[i][k]);
+    for (int64_t segment = 0; segment < a.segments; ++segment)
+      for (int64_t done = 0; done < a.depth; done += kStepDepth) {
+        next.step();
+        const T *end = b + std::min(kStepDepth, a.depth - done) * Vectors * kLanes<T>;
+        int64_t k = segment * a.segment + done * a.step;
+        do {
           ADDEROPS_UNROLL
-          for (int j = 0; j < Vectors; ++j)
-            sums[i][j] += value * load(b + j * kLanes<T>);
-        }
-        k += a.step, b += Vectors * kLanes<T>;
-      } while (b != end);
-    }
+          for (int i = 0; i < Height; ++i) {
+            const V value = splat(rows[i][k]);
+            ADDEROPS_UNROLL
+            for (int j = 0; j < Vectors; ++j)
+              sums[i][j] += value * load(b + j * kLanes<T>);
+          }
+          k += a.step, b += Vectors * kLanes<T>;
+        } while (b != end);
+      }
     ADDEROPS_UNROLL
     for (int i = 0; i < Height; ++i) {
       if (top + i >= a.count)
@@ -49,19 +52,20 @@ void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int6
 }
 
 template <class T, int Vectors = kPanelVectors>
-void multiply_panel(Rows<T> a, const T *panel, int64_t columns, T *c, int64_t c_row, bool add) {
+void multiply_panel(Rows<T> a, const T *panel, int64_t columns, T *c, int64_t c_row, Prefetcher &next,
+                    bool add) {
   if constexpr (Vectors > 1)
     if (columns <= (Vectors - 1) * kLanes<T>)
-      return multiply_panel<T, Vectors - 1>(a, panel, columns, c, c_row, add);
+      return multiply_panel<T, Vectors - 1>(a, panel, columns, c, c_row, next, add);
   // A remainder of one or two rows is cheaper alone than in a whole tile.
   const int64_t rest = a.count % kTileRows <= 2 ? a.count % kTileRows : 0;
   a.count -= rest;
-  multiply_tiles<T, kTileRows, Vectors>(a, panel, columns, c, c_row, add);
+  multiply_tiles<T, kTileRows, Vectors>(a, panel, columns, c, c_row, next, add);
   if (!rest)
     return;
   a.data += a.count * a.row, c += a.count * c_row, a.count = rest;
   (rest == 1 ? multiply_tiles<T, 1, Vectors> : multiply_tiles<T, 2, Vectors>)(a, panel, columns, c, c_row,
-                                                                              add);
+                                                                              next, add);
 }
 
 } // namespace
@@ -86,13 +90,14 @@ void pack_panel(const T *b, int64_t depth, int64_t depth_stride, int64_t columns
 }
 
 template <class T>
-void multiply(const Rows<T> &a, const T *panel, int64_t columns, T *c, int64_t c_row, bool add) {
-  multiply_panel(a, panel, columns, c, c_row, add);
+void multiply(const Rows<T> &a, const T *panel, int64_t columns, T *c, int64_t c_row, Prefetcher &next,
+              bool add) {
+  multiply_panel(a, panel, columns, c, c_row, next, add);
 }
 
 template void pack_panel(const float *, int64_t, int64_t, int64_t, int64_t, float *);
 template void pack_panel(const double *, int64_t, int64_t, int64_t, int64_t, double *);
-template void multiply(const Rows<float> &, const float *, int64_t, float *, int64_t, bool);
-template void multiply(const Rows<double> &, const double *, int64_t, double *, int64_t, bool);
+template void multiply(const Rows<float> &, const float *, int64_t, float *, int64_t, Prefetcher &, bool);
+template void multiply(const Rows<double> &, const double *, int64_t, double *, int64_t, Prefetcher &, bool);
 
 } // namespace adderops::ghost

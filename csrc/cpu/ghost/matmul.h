@@ -2,13 +2,15 @@
 // A tile of rows by up to a panel's vectors stays in registers, and a is read where it lies.
 #pragma once
 
-#include "cpu/runtime.h"
-#include "cpu/simd.h"
+#include "cpu/ghost/memory.h"
 
 namespace adderops::ghost {
 
 // The sums, a row of the panel and one broadcast fill the registers. GhostNet's maps are multiples of 7 wide.
 inline constexpr int kPanelVectors = kRegisters == 32 ? 3 : 2, kTileRows = kRegisters == 32 ? 7 : 6;
+
+// A tile's multiply-adds between prefetches: a few hundred cycles.
+inline constexpr int64_t kStepDepth = 48;
 
 // Cuts columns into panels of nearly equal width. An even number of them lets two threads share evenly.
 template <class T> struct Panels {
@@ -28,6 +30,9 @@ template <class T> struct Panels {
 template <class T> struct Rows {
   const T *data;
   int64_t count, row, depth, step = 1, segments = 1, segment = 0;
+
+  // How many steps a product takes with its prefetcher.
+  int64_t steps() const { return ceil_div(count, kTileRows) * segments * ceil_div(depth, kStepDepth); }
 };
 
 // Copies b[k * depth_stride + j * column_stride] to rows of whole vectors. One of the strides is 1.
@@ -37,6 +42,7 @@ void pack_panel(const T *b, int64_t depth, int64_t depth_stride, int64_t columns
 
 // Writes, or adds to, `columns` columns of c.
 template <class T>
-void multiply(const Rows<T> &a, const T *panel, int64_t columns, T *c, int64_t c_row, bool add = false);
+void multiply(const Rows<T> &a, const T *panel, int64_t columns, T *c, int64_t c_row, Prefetcher &next,
+              bool add = false);
 
 } // namespace adderops::ghost

@@ -19,7 +19,7 @@ inline constexpr int64_t kLine = 64;
 inline void prefer_huge_pages(void *data, int64_t bytes) {
   constexpr uintptr_t kPage = 2 << 20;
   const uintptr_t begin = (uintptr_t(data) + kPage - 1) & -kPage, end = (uintptr_t(data) + bytes) & -kPage;
-  if (begin + kPage < end)
+  if (begin < end)
     madvise(reinterpret_cast<void *>(begin), end - begin, MADV_HUGEPAGE);
 }
 

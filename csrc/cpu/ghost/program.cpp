@@ -158,11 +158,13 @@ private:
           T *raw = raw_memory.get<T>(needed.size() * width * pitch);
           const Maps<T> band_maps{raw, 0, 1, pitch, -needed.begin * width * pitch - blocks.begin * kLanes<T>};
           for (int64_t n = samples.begin; n < samples.end; ++n) {
-            if (pointwise)
-              multiply<T>({source.at(n, 0, needed.begin * width), needed.size() * width, depth, depth},
-                          weights, pitch, raw, pitch);
-            else
+            Prefetcher next;
+            if (pointwise) {
+              const Rows<T> a{source.at(n, 0, needed.begin * width), needed.size() * width, depth, depth};
+              multiply(a, weights, pitch, raw, pitch, next);
+            } else {
               convolve(step, source, n, needed, weights, pitch, raw, padded_memory);
+            }
             for (int64_t block = blocks.begin; block < blocks.end; ++block)
               write_tile(cheap, band_maps, residual, target, {n, block, rows}, space);
           }
@@ -190,6 +192,7 @@ private:
       std::fill_n(to + length - margin, margin, T(0));
       interleave(source.at(n, 0, (top + i) * width), source.channel, channels, width, to + margin);
     }
+    Prefetcher idle;
     for (int64_t h = 0; h < rows.size(); ++h) {
       const Rows<T> windows{padded + h * stride * length,
                             step.output[2],
@@ -198,7 +201,7 @@ private:
                             1,
                             step.conv[0],
                             length};
-      multiply(windows, weights, pitch, raw + h * step.output[2] * pitch, pitch);
+      multiply(windows, weights, pitch, raw + h * step.output[2] * pitch, pitch, idle);
     }
   }
 
