@@ -90,7 +90,7 @@ def graphed(contender: Contender) -> Contender:
 
 
 def settled(contender: Contender, warm: bool) -> Contender:
-    """Waits until the last contender's threads sleep. With `warm`, one untimed call then wakes its own."""
+    """Waits until the last contender's threads sleep. With `warm`, untimed calls then wake its own."""
     calls: list[Call] = []
 
     def build() -> Call:
@@ -101,7 +101,7 @@ def settled(contender: Contender, warm: bool) -> Contender:
     def context() -> Iterator[None]:
         time.sleep(_SETTLE_SECONDS)
         with contender.context():
-            if warm and calls:
+            for _ in range(3 if warm and calls else 0):
                 calls[0]()
             yield
 

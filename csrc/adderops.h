@@ -127,7 +127,24 @@ typedef const char *adderops_ghost_fn(const adderops_ghost *, const adderops_gho
 ADDEROPS_API adderops_ghost_fn adderops_ghost_forward;
 ADDEROPS_API adderops_ghost_fn adderops_ghost_backward;
 
-/* 1x1 convolutions without bias. CPU only. */
+/* The forward pass of a 1x1 convolution and the Ghost operator, channels-last and without batch statistics.
+ * CPU only. */
+
+typedef struct {
+  adderops_ghost ghost; /* its input is the convolution's output */
+  int64_t channels;     /* of the convolution's input */
+} adderops_ghost_module;
+
+typedef struct {
+  adderops_ghost_tensors ghost; /* its input is the convolution's input */
+  const void *conv;
+} adderops_ghost_module_tensors;
+
+ADDEROPS_API const char *adderops_ghost_module_forward(const adderops_ghost_module *,
+                                                       const adderops_ghost_module_tensors *,
+                                                       const adderops_runtime *);
+
+/* The products of adderops/ops/pointwise.py. CPU only. */
 
 typedef struct {
   int64_t batch, pixels, in, out;
@@ -137,7 +154,7 @@ typedef struct {
 
 typedef struct {
   const void *input;
-  const void *operand; /* forward: the weight; its gradient: the gradient of the output */
+  const void *operand; /* the weight, the gates or the second maps */
   void *result;
 } adderops_pointwise_tensors;
 
@@ -146,6 +163,8 @@ typedef const char *adderops_pointwise_fn(const adderops_pointwise *, const adde
 
 ADDEROPS_API adderops_pointwise_fn adderops_pointwise_forward;
 ADDEROPS_API adderops_pointwise_fn adderops_pointwise_weight_grad;
+ADDEROPS_API adderops_pointwise_fn adderops_channel_scale;
+ADDEROPS_API adderops_pointwise_fn adderops_channel_dot;
 
 /* Fused Ghost programs, which adderops/backends/ghost_program.py defines. CPU only. */
 

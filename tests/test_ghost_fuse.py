@@ -13,17 +13,13 @@ import adderops
 from adderops import AdderConv2d
 from adderops.layers.fused_ghost import FusedGhost
 from ghost_models import operators, randomised
-from ghost_program_suite import GhostProgramSuite, assert_near, block
+from ghost_program_suite import assert_near, block
 
 
 @pytest.fixture(params=["cpu", "reference"])
 def device(request):
     with adderops.use_backend(request.param):
         yield "cpu"
-
-
-class TestPrograms(GhostProgramSuite):
-    pass
 
 
 @pytest.fixture(scope="module", params=[adderops.models.ghostnet, adderops.models.ghostnet_v2])

@@ -1,6 +1,7 @@
 import pytest
 
 import adderops
+from ghost_program_suite import GhostProgramSuite
 from ghost_suite import GhostSuite
 
 
@@ -11,4 +12,8 @@ def device():
 
 
 class TestReference(GhostSuite):
+    pass
+
+
+class TestPrograms(GhostProgramSuite):
     pass

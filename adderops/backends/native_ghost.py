@@ -28,9 +28,17 @@ class Ghost(ctypes.Structure):
 
 
 def ghost_params(
-    input: Tensor, weight: Tensor | None, output: Tensor, first: Norm, second: Norm, geometry: GhostGeometry
+    input: Tensor,
+    weight: Tensor | None,
+    output: Tensor,
+    first: Norm,
+    second: Norm,
+    geometry: GhostGeometry,
+    channels: int = 0,
 ) -> Ghost:
-    shapes = input.shape, output.shape, (0, 1, 1, 1) if weight is None else weight.shape
+    """`channels` stands in for the input's."""
+    size = (input.shape[0], channels, *input.shape[2:]) if channels else input.shape
+    shapes = size, output.shape, (0, 1, 1, 1) if weight is None else weight.shape
     return _ghost_params(shapes, geometry, input.dtype, (first.batch, second.batch), (first.eps, second.eps))
 
 

@@ -99,7 +99,7 @@ def is_narrow_pointwise(conv: Any) -> bool:
         is_dense(conv)
         and conv.kernel_size == conv.stride == (1, 1)
         and conv.in_channels * conv.out_channels <= _NARROW_WEIGHTS
-        and conv.bias is None
+        and conv._parameters.get("bias", True) is None
     )
 
 
@@ -110,7 +110,7 @@ def is_depthwise(conv: Any, multiplied: bool) -> bool:
         and conv.groups == conv.in_channels
         and conv.kernel_size[0] in KERNEL_SIZES
         and conv.kernel_size[1] in KERNEL_SIZES
-        and conv.bias is None
+        and conv._parameters.get("bias", True) is None
         and (
             conv.stride[0] == 1
             if multiplied

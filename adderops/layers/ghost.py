@@ -96,11 +96,16 @@ class GhostModule(nn.Module):
             y = self.primary_conv(x)
         else:
             conv, norm, act = primary
+            rest: Any = None
+            if cheap and (activation := shared_activation(primary, cheap)):
+                rest = norm, cheap[0], cheap[1], activation, self.out_chs, residual
+            if rest and stages.is_own_convolution(x, conv):
+                return stages.fused(x, *rest, primary=conv.weight)
             raw = stages.convolve(x, conv)
             if cheap_operation is None:
                 return stages.norm_act(raw, norm, act, residual)
-            if cheap and (activation := shared_activation(primary, cheap)) and fusible.takes(raw):
-                return stages.fused(raw, norm, cheap[0], cheap[1], activation, self.out_chs, residual)
+            if rest and fusible.takes(raw):
+                return stages.fused(raw, *rest)
             y = stages.norm_act(raw, norm, act)
         if cheap_operation is not None:
             z = cheap_operation(y) if cheap is None else stages.conv_norm(y, *cheap)
@@ -153,7 +158,7 @@ class SqueezeExcite(nn.Module):
         self.gate = nn.Hardsigmoid()
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.gate(self.conv_expand(self.act1(self.conv_reduce(stages.pool(x)))))
+        return stages.scale(x, self.gate(self.conv_expand(self.act1(self.conv_reduce(stages.pool(x))))))
 
 
 class GhostBottleneck(nn.Module):

@@ -8,10 +8,14 @@ from torch import Tensor, nn
 
 from adderops import backends
 from adderops.layers import fusible
+from adderops.ops.bilinear import DTYPES
 from adderops.ops.ghost import PRECISION, call_ghost
-from adderops.ops.pointwise import DTYPES, pointwise
+from adderops.ops.ghost_module import call_module
+from adderops.ops.pointwise import channel_scale, pointwise
 
 _NO_NORM = (None, None, None, None, 0.0, False)
+_AFFINE = ("weight", "bias")
+_STATE = (*_AFFINE, "running_mean", "running_var")
 
 
 def add(maps: Tensor, residual: Tensor | None) -> Tensor:
@@ -29,19 +33,32 @@ def pool(maps: Tensor) -> Tensor:
     return maps.sum((2, 3), keepdim=True) / (maps.shape[2] * maps.shape[3])
 
 
-def convolve(input: Tensor, conv: Any) -> Tensor:
-    """`conv(input)`. On the CPU, narrow 1x1 convolutions are faster on our kernels."""
-    if (
+def _has_products(input: Any) -> bool:
+    """Whether the CPU backend's products may run. Compilers and exporters do better with torch's."""
+    return (
         not torch.compiler.is_compiling()
         and fusible.takes(input)
         and input.is_cpu
-        and fusible.is_narrow_pointwise(conv)
+        and input.dtype in DTYPES
         and not torch.is_autocast_enabled("cpu")
-    ):
-        weight, backend = conv.weight, backends.chosen()
-        if input.dtype in DTYPES and backends.select(backend, input.device, input.dtype) == "cpu":
-            return pointwise((input, weight), (False, backend))
+        and backends.select(None, input.device, input.dtype) == "cpu"
+    )
+
+
+def is_own_convolution(input: Tensor, conv: nn.Module) -> bool:
+    return _has_products(input) and fusible.is_narrow_pointwise(conv)
+
+
+def convolve(input: Tensor, conv: Any) -> Tensor:
+    if is_own_convolution(input, conv):
+        return pointwise((input, conv.weight), (False, backends.chosen()))
     return conv(input)
+
+
+def scale(maps: Tensor, gates: Tensor) -> Tensor:
+    if _has_products(maps) and gates.shape == (*maps.shape[:2], 1, 1) and gates.dtype == maps.dtype:
+        return channel_scale((maps, gates), (backends.chosen(),))
+    return maps * gates
 
 
 def norm_act(
@@ -78,15 +95,19 @@ def fused(
     activation: str,
     channels: int,
     residual: Tensor | None,
+    primary: Tensor | None = None,
 ) -> Tensor:
-    """The operator on modules that `fusible` accepts. Without `first` it takes the depthwise form."""
+    """The operator on modules that `fusible` accepts. Without `first` it takes the depthwise form.
+
+    `primary` is the weight of a convolution that comes before, if `is_own_convolution`.
+    """
     dtype = PRECISION[input.dtype]
-    weight, stride = (None, 1) if conv is None else (_widened(conv.weight, dtype), conv.stride[0])
-    inside = residual is not None and residual.dtype == input.dtype
-    inside = (
-        inside and residual is not None and residual.shape == (input.shape[0], channels, *input.shape[2:])
+    weight, stride = (None, 1) if conv is None else (_attribute(conv, "weight", dtype), conv.stride[0])
+    inside = residual is not None and (residual.dtype, residual.shape) == (
+        input.dtype,
+        (input.shape[0], channels, *input.shape[2:]),
     )
-    output, mean1, var1, mean2, var2 = call_ghost(
+    arguments = (
         input,
         weight,
         residual if inside else None,
@@ -98,23 +119,31 @@ def fused(
         activation,
         backends.chosen(),
     )
+    output, mean1, var1, mean2, var2 = (
+        call_ghost(*arguments) if primary is None else call_module(primary, *arguments)
+    )
     tracked = [each for each in ((first, mean1, var1), (second, mean2, var2)) if _tracks(each[0])]
     if tracked:
         _update_running_statistics(tracked, output.numel() // channels)
     return output if inside else add(output, residual)
 
 
-def _widened(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def _attribute(module: nn.Module, name: str, dtype: torch.dtype) -> Any:
+    """A parameter or buffer, widened if it is 16-bit. Its dictionary is much quicker than getattr."""
+    if name in module._parameters:
+        tensor: Tensor | None = module._parameters[name]
+    else:
+        tensor = module._buffers[name] if name in module._buffers else getattr(module, name)
     return tensor.to(dtype) if tensor is not None and tensor.dtype.itemsize == 2 else tensor
 
 
 def _norm_arguments(norm: Any, dtype: torch.dtype) -> tuple[Any, ...]:
     if type(norm) is not nn.BatchNorm2d:
         return _NO_NORM
-    affine = _widened(norm.weight, dtype), _widened(norm.bias, dtype)
-    if norm.training or (mean := norm.running_mean) is None:
-        return *affine, None, None, norm.eps, True
-    return *affine, _widened(mean, dtype), _widened(norm.running_var, dtype), norm.eps, False
+    tensors = [_attribute(norm, name, dtype) for name in (_AFFINE if norm.training else _STATE)]
+    if norm.training:
+        return *tensors, None, None, norm.eps, True
+    return *tensors, norm.eps, tensors[2] is None
 
 
 def _tracks(norm: Any) -> bool:

@@ -6,7 +6,7 @@ variance: they are results, and the gradient operator takes them back.
 
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -87,52 +87,71 @@ def _output_shape(
 _cached_output_shape = functools.lru_cache(maxsize=4096)(_output_shape)
 
 
-def _checked(name: str, tensor: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
-        raise RuntimeError(
-            f"expected the {name} to be {dtype} of shape {tuple(shape)} on {device}, "
-            f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
-        )
-    return tensor
+def _mismatch(
+    name: str, tensor: Tensor, shape: Any, dtype: torch.dtype, device: torch.device
+) -> RuntimeError:
+    return RuntimeError(
+        f"expected the {name} to be {dtype} of shape {tuple(shape)} on {device}, "
+        f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+    )
 
 
-class _Call:
-    """The checked arguments that the operator and its gradient share, as kernels take them."""
+class Call:
+    """The checked arguments that the operator and its gradient share, as kernels take them.
 
-    def __init__(self, tracing: bool, input: Tensor, weight: Tensor | None, arguments: Sequence[Any]) -> None:
-        if input.dim() != 4 or input.dtype not in PRECISION:
+    With `primary`, the operator's input will be that many channels convolved from `input`.
+    """
+
+    def __init__(
+        self, tracing: bool, input: Tensor, weight: Tensor | None, arguments: Sequence[Any], primary: int = 0
+    ) -> None:
+        size: Any = input.shape
+        if len(size) != 4 or input.dtype not in PRECISION:
             raise RuntimeError(
-                f"expected a 4-D floating-point input, got {input.dtype} of shape {tuple(input.shape)}"
+                f"expected a 4-D floating-point input, got {input.dtype} of shape {tuple(size)}"
             )
         channels, stride, keep, activation, self.backend = arguments[12:]
         self.dtype, self.device = PRECISION[input.dtype], input.device
-        self.format = layout.memory_format(input)
-        self.geometry = GhostGeometry(stride, keep, activation, self.format == torch.channels_last)
+        channels_last = layout.is_channels_last(size, input.stride())
+        self.format = torch.channels_last if channels_last else torch.contiguous_format
+        self.geometry = GhostGeometry(stride, keep, activation, channels_last)
+        if primary:
+            size = size[0], primary, size[2], size[3]
+        filters = None if weight is None else weight.shape
         plan: Any = _output_shape if tracing else _cached_output_shape
-        self.shape = plan(input.shape, None if weight is None else weight.shape, channels, self.geometry)
+        self.shape = plan(size, filters, channels, self.geometry)
         self.input = input.contiguous(memory_format=self.format)
-        if weight is not None:
-            weight = _checked("weight", weight, weight.shape, self.dtype, self.device).contiguous()
-        self.weight = weight
-        self.sizes = input.shape[1] if keep else 0, 0 if weight is None else weight.shape[0]
+        self.weight = None if weight is None else self._parameter("weight", weight, filters)
+        self.sizes = size[1] if keep else 0, 0 if filters is None else filters[0]
         self.norms = self._norm(arguments[:6], self.sizes[0]), self._norm(arguments[6:12], self.sizes[1])
 
+    def _parameter(self, name: str, tensor: Tensor, shape: Any) -> Tensor:
+        if tensor.shape != shape or tensor.dtype is not self.dtype or tensor.device != self.device:
+            raise _mismatch(name, tensor, shape, self.dtype, self.device)
+        return tensor.contiguous()
+
     def _norm(self, fields: Sequence[Any], size: int) -> Norm:
-        shape, dtype, device = (size,), self.dtype, self.device
-        tensors = [
-            None if each is None else _checked("norm's tensors", each, shape, dtype, device).contiguous()
-            for each in fields[:4]
-        ]
-        if (fields[2] is None) != (fields[3] is None):
+        weight, bias, mean, var, eps, batch = fields
+        if (mean is None) != (var is None):
             raise RuntimeError("a norm needs both its mean and its variance, or neither")
-        if fields[5] and (size == 0 or self.shape[0] * self.shape[2] * self.shape[3] == 1):
+        if batch and (size == 0 or self.shape[0] * self.shape[2] * self.shape[3] == 1):
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got input size {self.shape}"
             )
-        return Norm._make((*tensors, fields[4], fields[5]))
+        shape, check = (size,), self._parameter
+        if weight is not None:
+            weight = check("norm's weight", weight, shape)
+        if bias is not None:
+            bias = check("norm's bias", bias, shape)
+        if mean is not None:
+            mean, var = check("norm's mean", mean, shape), check("norm's variance", var, shape)
+        return Norm(weight, bias, mean, var, eps, batch)
 
-    def like_output(self, name: str, maps: Tensor) -> Tensor:
-        _checked(name, maps, self.shape, self.input.dtype, self.device)
+    def like_output(self, name: str, maps: Any) -> Any:
+        if maps is None:
+            return None
+        if maps.shape != self.shape or maps.dtype is not self.input.dtype or maps.device != self.device:
+            raise _mismatch(name, maps, self.shape, self.input.dtype, self.device)
         return maps.contiguous(memory_format=self.format)
 
     def new_maps(self, shape: Sequence[int]) -> Tensor:
@@ -154,51 +173,61 @@ def _kernels(name: str, by_default: bool) -> GhostKernels:
 
 def _forward(
     tracing: bool, input: Tensor, weight: Tensor | None, residual: Tensor | None, *arguments: Any
-) -> tuple[Tensor, ...]:
-    call = _Call(tracing, input, weight, arguments)
-    if residual is not None:
-        residual = call.like_output("residual", residual)
-    output = call.new_maps(call.shape)
+) -> Sequence[Any]:
+    call = Call(tracing, input, weight, arguments)
+    residual = call.like_output("residual", residual)
+    results: list[Any] = [call.new_maps(call.shape)]
     norms = []
-    statistics: list[Tensor] = []
     for norm, size in zip(call.norms, call.sizes, strict=True):
-        mean, var = call.new(size if norm.batch else 0), call.new(size if norm.batch else 0)
-        norms.append(Norm(norm.weight, norm.bias, mean, var, norm.eps, True) if norm.batch else norm)
-        statistics += mean, var
+        statistics = (call.new(size), call.new(size)) if norm.batch else (None, None)
+        norms.append(Norm(norm.weight, norm.bias, *statistics, norm.eps, True) if norm.batch else norm)
+        results += statistics
     if tracing:
-        return output, *statistics
+        return results
     if not call.shape[0]:
-        return output, *[each.zero_() for each in statistics]
-    call.kernels().forward(call.input, call.weight, residual, norms[0], norms[1], call.geometry, output)
-    return output, *statistics
+        return _zeroed(results)
+    call.kernels().forward(call.input, call.weight, residual, norms[0], norms[1], call.geometry, results[0])
+    return results
 
 
 def _gradient(
     tracing: bool, input: Tensor, weight: Tensor | None, grad: Tensor, *arguments: Any
-) -> tuple[Tensor, ...]:
-    call = _Call(tracing, input, weight, arguments)
+) -> Sequence[Any]:
+    call = Call(tracing, input, weight, arguments)
     grad = call.like_output("gradient", grad)
-    wanted: list[Any] = [call.new_maps(input.shape), None if weight is None else call.new(*weight.shape)]
+    results: list[Any] = [call.new_maps(input.shape), None if weight is None else call.new(*weight.shape)]
     for norm, size in zip(call.norms, call.sizes, strict=True):
         if norm.batch and norm.mean is None:
             raise RuntimeError("the gradient needs the batch statistics that the forward pass returned")
         learns = norm.batch or norm.weight is not None or norm.bias is not None
-        wanted += (call.new(size), call.new(size)) if learns else (None, None)
-    results = tuple(call.new(0) if each is None else each for each in wanted)
+        results += (call.new(size), call.new(size)) if learns else (None, None)
     if tracing:
         return results
     if not call.shape[0]:
-        return tuple(each.zero_() for each in results)
+        return _zeroed(results)
     call.kernels().backward(
-        grad, call.input, call.weight, *call.norms, call.geometry, GhostGradients(*wanted)
+        grad, call.input, call.weight, *call.norms, call.geometry, GhostGradients(*results)
     )
     return results
+
+
+def _zeroed(results: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if each is None else each.zero_() for each in results]
+
+
+def _dispatched(
+    implementation: Callable[..., Sequence[Any]], tracing: bool, *arguments: Any
+) -> tuple[Tensor, ...]:
+    """An operator cannot return None, so an empty tensor stands for an absent result."""
+    results = implementation(tracing, *arguments)
+    dtype = PRECISION[results[0].dtype]
+    return tuple(results[0].new_empty(0, dtype=dtype) if each is None else each for each in results)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     first, second = inputs[3:9], inputs[9:15]
     ctx.settings = first[4:], second[4:], inputs[15:]
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(*[each for each in output[1:] if each is not None])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(
         *inputs[:2],
@@ -227,7 +256,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
             found = _differentiable_gradient(arguments, places)
         else:
             gradients = (
-                _gradient(False, *arguments) if is_plain(_tensors(arguments)) else ghost_grad(*arguments)
+                _gradient(False, *arguments) if is_plain(tensors_among(arguments)) else ghost_grad(*arguments)
             )
             found = dict(zip(_DIFFERENTIABLE, gradients, strict=True))
         for place in places:
@@ -249,20 +278,20 @@ def _differentiable_gradient(arguments: Sequence[Any], places: Sequence[int]) ->
 class _Ghost(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        results = _forward(False, *arguments)
+        results = tuple(_forward(False, *arguments))
         _save(ctx, arguments, results)
         return results
 
     backward = staticmethod(_backward)
 
 
-def _tensors(arguments: Sequence[Any]) -> tuple[Tensor | None, ...]:
+def tensors_among(arguments: Sequence[Any]) -> tuple[Tensor | None, ...]:
     return *arguments[:7], *arguments[9:13]
 
 
-def call_ghost(*arguments: Any) -> tuple[Tensor, ...]:
+def call_ghost(*arguments: Any) -> Sequence[Any]:
     """`ghost`, around the dispatcher where that would add nothing but its cost."""
-    tensors = _tensors(arguments)
+    tensors = tensors_among(arguments)
     if not is_plain(tensors):
         return ghost(*arguments)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
@@ -271,6 +300,10 @@ def call_ghost(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 for _operator, _implementation in ((ghost, _forward), (ghost_grad, _gradient)):
-    _library.impl(_operator, functools.partial(_implementation, False), "CompositeExplicitAutograd")
-    torch.library.register_fake(_operator, functools.partial(_implementation, True), lib=_library)
+    _library.impl(
+        _operator, functools.partial(_dispatched, _implementation, False), "CompositeExplicitAutograd"
+    )
+    torch.library.register_fake(
+        _operator, functools.partial(_dispatched, _implementation, True), lib=_library
+    )
 torch.library.register_autograd(ghost, _backward, setup_context=_save, lib=_library)

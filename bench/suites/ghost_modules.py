@@ -1,11 +1,14 @@
 """GhostNet's modules beside timm's, and the cheap operator alone beside a copy of as many bytes."""
 
+import functools
+
 import torch
 from timm.models import ghostnet as timm_ghostnet
 from torch import Tensor, nn
 
 import adderops
-from adderops.layers import stages
+from adderops import backends
+from adderops.backends.ghost_interface import GhostGeometry, Norm
 from adderops.models.ghost import STAGES
 from bench import ghost_baselines as baselines
 from bench.ghost_baselines import LAYOUTS, arranged, speedup
@@ -14,28 +17,32 @@ from bench.timing import Call
 
 # Primary channels and side: GhostNet's three largest, and two that it does not have.
 _LARGE_MAPS = ((8, 112), (24, 112), (36, 56), (64, 80), (13, 150))
+_FOOTPRINT = 1 << 28  # bytes of input and output, far beyond any cache
 
 
 def run(session: Session) -> None:
     batch = 32 if session.device.type == "cpu" else 256
-    _cheap_operator(session, batch)
-    shapes = _module_shapes()[:: 4 if session.quick else 1]
-    for task in ("inference", "training"):
-        start = len(session.rows)
-        for in_chs, out_chs, side, act in shapes:
-            case = f"{task}, {in_chs} to {out_chs} channels, {side}x{side}"
-            if session.wants(case):
-                x = torch.randn(batch, in_chs, side, side, device=session.device)
-                theirs = timm_ghostnet.GhostModule(in_chs, out_chs, act_layer=act).to(session.device)
-                contenders = _contenders(baselines.calibrated(theirs, x[:2]), x, task == "training")
-                session.measure(f"Modules, {task}, batch {batch}", case, contenders)
-        rows = session.rows[start:]
-        session.target(
-            f"Modules, {task}: against timm", speedup(rows, "timm", "ours channels-last"), at_least=2
-        )
-        session.target(f"Modules, {task}, contiguous: against timm", speedup(rows, "timm", "ours"))
-        if task == "inference":
-            session.target("Modules after fuse: against timm", speedup(rows, "timm", "fused"))
+    _cheap_operator(session)
+    _modules(session, "inference", 1)
+    _modules(session, "inference", batch)
+    _modules(session, "training", batch)
+
+
+def _modules(session: Session, task: str, batch: int) -> None:
+    start, title = len(session.rows), f"Modules, {task}, batch {batch}"
+    for in_chs, out_chs, side, act in _module_shapes()[:: 4 if session.quick else 1]:
+        case = f"{task}, batch {batch}, {in_chs} to {out_chs} channels, {side}x{side}"
+        if session.wants(case):
+            x = torch.randn(batch, in_chs, side, side, device=session.device)
+            theirs = timm_ghostnet.GhostModule(in_chs, out_chs, act_layer=act).to(session.device)
+            session.measure(
+                title, case, _contenders(baselines.calibrated(theirs, x[:2]), x, task == "training")
+            )
+    rows = session.rows[start:]
+    session.target(f"{title}: against timm", speedup(rows, "timm", "ours channels-last"), at_least=2)
+    session.target(f"{title}, ours contiguous: against timm", speedup(rows, "timm", "ours"))
+    if task == "inference":
+        session.target(f"{title}, after fuse: against timm", speedup(rows, "timm", "fused"))
 
 
 def _module_shapes() -> list[tuple[int, int, int, type[nn.Module]]]:
@@ -60,35 +67,45 @@ def _contenders(theirs: nn.Module, x: Tensor, training: bool) -> dict[str, Conte
     return contenders | (baselines.runtimes(theirs, x) if x.is_cpu else {})
 
 
-def _cheap_operator(session: Session, batch: int) -> None:
-    """The operator allocates its output on every call, and so does the copy."""
+def _cheap_operator(session: Session) -> None:
+    """The backend's kernel and the copy both write to memory that is already there."""
     start = len(session.rows)
     for channels, side in _LARGE_MAPS[: 2 if session.quick else None]:
         case = f"cheap operator, {channels} channels, {side}x{side}"
         if not session.wants(case):
             continue
-        module = adderops.GhostModule(1, 2 * channels, device=session.device).eval()
-        raw = torch.randn(batch, channels, side, side, device=session.device)
-        source = torch.randn(raw.numel() * 3 // 2, device=session.device)
+        batch = _FOOTPRINT // (3 * 4 * channels * side * side)
+        memory = torch.randn(3 * channels * side * side, device=session.device).repeat(batch)
         contenders = {
-            f"ours{suffix}": _cheap(module, raw.contiguous(memory_format=layout))
-            for suffix, layout in reversed(LAYOUTS.items())
+            f"ours{suffix}": functools.partial(_cheap, memory, channels, side, bool(suffix))
+            for suffix in reversed(LAYOUTS)
         }
-        contenders["copy"] = Contender(lambda source=source: source.clone)  # type: ignore[misc]
-        row = session.measure(f"The cheap operator, batch {batch}", case, contenders, seconds=0.2)
-        row.facts["copy, GB/s"] = round(2 * source.nbytes / row.time("copy") / 1e9, 1)
+        row = session.measure(
+            "The cheap operator", case, contenders | {"copy": functools.partial(_copy, memory)}
+        )
+        row.facts |= {"batch": batch, "copy, GB/s": round(memory.nbytes / row.time("copy") / 1e9, 1)}
     for suffix in reversed(LAYOUTS):
         share = least(ratios(session.rows[start:], "copy", f"ours{suffix}"))
         goal = 0.7 if session.device.type == "cpu" else 0.75
         session.target(f"Cheap operator{suffix}: least share of copy bandwidth", share, at_least=goal)
 
 
-def _cheap(module: nn.Module, raw: Tensor) -> Contender:
-    first, conv, second = map(
-        module.get_submodule, ("primary_conv.1", "cheap_operation.0", "cheap_operation.1")
+def _copy(memory: Tensor) -> Call:
+    source, target = memory.chunk(2)
+    return lambda: target.copy_(source)
+
+
+def _cheap(memory: Tensor, channels: int, side: int, channels_last: bool) -> Call:
+    def maps(values: Tensor, count: int) -> Tensor:
+        if channels_last:
+            return values.view(-1, side, side, count).permute(0, 3, 1, 2)
+        return values.view(-1, count, side, side)
+
+    raw, out = maps(memory[: len(memory) // 3], channels), maps(memory[len(memory) // 3 :], 2 * channels)
+    weight, (scale, bias, mean, var) = (
+        memory.new_empty(channels, 1, 3, 3).normal_(),
+        memory.new_empty(4, channels).uniform_(),
     )
-
-    def build() -> Call:
-        return lambda: stages.fused(raw, first, conv, second, "relu", 2 * raw.shape[1], None)
-
-    return Contender(build, torch.no_grad)
+    norm, geometry = Norm(scale, bias, mean, var, 1e-5), GhostGeometry(1, True, "relu", channels_last)
+    kernels = backends.kernels(backends.select(None, raw.device, raw.dtype), "ghost")
+    return lambda: kernels.forward(raw, weight, None, norm, norm, geometry, out)

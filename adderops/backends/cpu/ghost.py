@@ -1,11 +1,17 @@
 """The Ghost operator through csrc/cpu/ghost, which takes float32 and float64 maps."""
 
+import ctypes
+
 import torch
 from torch import Tensor
 
 from adderops.backends import cpu
 from adderops.backends.ghost_interface import GhostGeometry, GhostGradients, Norm
-from adderops.backends.native_ghost import ghost_params, ghost_tensors
+from adderops.backends.native_ghost import Ghost, ghost_params, ghost_tensors
+
+
+class _Module(ctypes.Structure):
+    _fields_ = (("ghost", Ghost), ("channels", ctypes.c_int64))
 
 
 def forward(
@@ -50,3 +56,19 @@ def backward(
         return
     params = ghost_params(input, weight, grad, first, second, geometry)
     cpu.call("adderops_ghost_backward", params, ghost_tensors(input, weight, None, grad, first, second, out))
+
+
+def module_forward(
+    input: Tensor,
+    conv: Tensor,
+    weight: Tensor,
+    residual: Tensor | None,
+    first: Norm,
+    second: Norm,
+    geometry: GhostGeometry,
+    out: Tensor,
+) -> None:
+    """`forward` on the 1x1 convolution of channels-last input, without batch statistics."""
+    params = _Module(ghost_params(input, weight, out, first, second, geometry, conv.shape[0]), input.shape[1])
+    tensors = ghost_tensors(input, weight, residual, out, first, second)
+    cpu.call("adderops_ghost_module_forward", params, (*tensors, conv))

@@ -1,4 +1,4 @@
-"""1x1 convolutions through csrc/cpu/ghost/pointwise.cpp. All maps of a call share their layout and dtype."""
+"""The products of ops/pointwise.py through csrc/cpu/ghost. A call's maps share layout and dtype."""
 
 import ctypes
 import functools
@@ -18,14 +18,30 @@ class _Params(ctypes.Structure):
     )
 
 
-def forward(input: Tensor, weight: Tensor, transposed: bool, channels_last: bool, out: Tensor) -> None:
+def pointwise(input: Tensor, weight: Tensor, transposed: bool, channels_last: bool, out: Tensor) -> None:
     params = _params(input.shape, out.shape[1], transposed, channels_last, input.dtype)
     cpu.call("adderops_pointwise_forward", params, (input, weight, out))
 
 
-def weight_grad(input: Tensor, grad: Tensor, channels_last: bool, out: Tensor) -> None:
+def pointwise_weight_grad(input: Tensor, grad: Tensor, channels_last: bool, out: Tensor) -> None:
     params = _params(input.shape, grad.shape[1], False, channels_last, input.dtype)
     cpu.call("adderops_pointwise_weight_grad", params, (input, grad, out))
+
+
+def channel_scale(input: Tensor, gates: Tensor, channels_last: bool, out: Tensor) -> None:
+    cpu.call(
+        "adderops_channel_scale",
+        _params(input.shape, 0, False, channels_last, input.dtype),
+        (input, gates, out),
+    )
+
+
+def channel_dot(input: Tensor, other: Tensor, channels_last: bool, out: Tensor) -> None:
+    cpu.call(
+        "adderops_channel_dot",
+        _params(input.shape, 0, False, channels_last, input.dtype),
+        (input, other, out),
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -62,7 +62,8 @@ private:
 
   template <class Activation>
   void sum_tile(Tile tile, const Activation act, NormSums<T> *sums, Workspace<T> &space) const {
-    const auto [n, block, rows] = tile;
+    const int64_t n = tile.sample, block = tile.block;
+    const Range rows = tile.rows;
     const int64_t width = cheap_.output[3];
     const Strip<T> x(input_, n, cheap_.primary(block), cheap_.reach(rows), cheap_.input[3], kRead,
                      space.staging[0]);
@@ -249,7 +250,8 @@ private:
                                                            const Strip<T> &direct, const Strip<T> &grad,
                                                            const Strip<T> &result, V *weight_sums,
                                                            Workspace<T> &space) const {
-    const auto [n, block, rows] = tile;
+    const int64_t block = tile.block;
+    const Range rows = tile.rows;
     const int64_t width = cheap_.input[3], pitch = width + 1;
     const Clamp<T> act(cheap_.activation);
     V *const buffer = space.staging[4].template get<V>((rows.size() + 2) * pitch);
@@ -259,7 +261,7 @@ private:
         buffer_row(h)[w] = opaque(V{});
     const Affine<T> second = cheap_.second(block, 0);
     const Bracket<T> bracket = brackets_[block];
-    each_group(sources, [&, block = block](auto count, int64_t h) ADDEROPS_INLINED {
+    each_group(sources, [&](auto count, int64_t h) ADDEROPS_INLINED {
       const Plane<T> g = grad.plane(h);
       V *const to = buffer_row(h);
       sweep<count>(
@@ -302,7 +304,8 @@ private:
 
   void subtract(const std::vector<Bracket<T>> &brackets, const Tiling<T> &tiling) const {
     tiling.run({{input_, result_}, {}, 2}, [&](Tile tile, int64_t, const Maps<T> &, Workspace<T> &space) {
-      const auto [n, block, rows] = tile;
+      const int64_t n = tile.sample, block = tile.block;
+      const Range rows = tile.rows;
       const int64_t width = cheap_.input[3];
       const Strip<T> x(input_, n, cheap_.primary(block), rows, width, kRead, space.staging[0]);
       const Strip<T> result(result_, n, cheap_.primary(block), rows, width, Strip<T>::kUpdate,
@@ -338,9 +341,7 @@ const char *adderops_ghost_backward(const adderops_ghost *geometry, const addero
   return dispatch(geometry->dtype, [&]<class T>(T) {
     thread_local Scratch packed;
     const ghost::Cheap<T> cheap(*geometry, packed);
-    cheap.pack_weights(static_cast<const T *>(tensors->weight));
-    for (int which : {0, 1})
-      cheap.pack_norm(which, tensors->norm[which]);
+    cheap.pack(*tensors);
     ghost::Backward<T>(cheap, *tensors, *runtime).run();
   });
 }

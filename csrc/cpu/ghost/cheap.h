@@ -61,6 +61,12 @@ public:
             std::min(input[2], (rows.end - 1) * stride + padding + 1)};
   }
 
+  // With the norms' statistics as they are.
+  void pack(const adderops_ghost_tensors &tensors) const {
+    pack_weights(static_cast<const T *>(tensors.weight));
+    for (int which : {0, 1})
+      pack_norm(which, tensors.norm[which]);
+  }
   void pack_weights(const T *weight) const;
   void pack_norm(int which, const adderops_norm &norm) const;
 
@@ -76,6 +82,7 @@ private:
 struct Tile {
   int64_t sample, block;
   Range rows;
+  bool first = false; // of its band's that this thread takes
 };
 
 // One thread's buffers for a run of tiles. A thread has one of these at a time.

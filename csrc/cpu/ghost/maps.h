@@ -27,6 +27,15 @@ struct Lanes {
   int64_t first, step, count;
 };
 
+// Calls body(i, count) for the vectors of `size` values.
+template <class T, class Body> ADDEROPS_INLINE void each_vector(int64_t size, const Body &body) {
+  int64_t i = 0;
+  for (; i + kLanes<T> <= size; i += kLanes<T>)
+    body(i, kLanes<T>);
+  if (i < size)
+    body(i, size - i);
+}
+
 // Consecutive pixels of some lanes.
 template <class T> struct Pixels {
   T *data;

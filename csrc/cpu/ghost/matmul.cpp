@@ -6,7 +6,7 @@ namespace adderops::ghost {
 namespace {
 
 template <class T, int Height, int Vectors>
-void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int64_t c_row, Prefetcher &next,
+void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int64_t c_row, Traffic &traffic,
                     bool add) {
   using V = Vec<T>;
   const int64_t last = columns - (Vectors - 1) * kLanes<T>;
@@ -23,7 +23,7 @@ void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int6
     const T *b = panel;
     for (int64_t segment = 0; segment < a.segments; ++segment)
       for (int64_t done = 0; done < a.depth; done += kStepDepth) {
-        next.step();
+        traffic.step();
         const T *end = b + std::min(kStepDepth, a.depth - done) * Vectors * kLanes<T>;
         int64_t k = segment * a.segment + done * a.step;
         do {
@@ -52,20 +52,20 @@ void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int6
 }
 
 template <class T, int Vectors = kPanelVectors>
-void multiply_panel(Rows<T> a, const T *panel, int64_t columns, T *c, int64_t c_row, Prefetcher &next,
+void multiply_panel(Rows<T> a, const T *panel, int64_t columns, T *c, int64_t c_row, Traffic &traffic,
                     bool add) {
   if constexpr (Vectors > 1)
     if (columns <= (Vectors - 1) * kLanes<T>)
-      return multiply_panel<T, Vectors - 1>(a, panel, columns, c, c_row, next, add);
+      return multiply_panel<T, Vectors - 1>(a, panel, columns, c, c_row, traffic, add);
   // A remainder of one or two rows is cheaper alone than in a whole tile.
   const int64_t rest = a.count % kTileRows <= 2 ? a.count % kTileRows : 0;
   a.count -= rest;
-  multiply_tiles<T, kTileRows, Vectors>(a, panel, columns, c, c_row, next, add);
+  multiply_tiles<T, kTileRows, Vectors>(a, panel, columns, c, c_row, traffic, add);
   if (!rest)
     return;
   a.data += a.count * a.row, c += a.count * c_row, a.count = rest;
   (rest == 1 ? multiply_tiles<T, 1, Vectors> : multiply_tiles<T, 2, Vectors>)(a, panel, columns, c, c_row,
-                                                                              next, add);
+                                                                              traffic, add);
 }
 
 } // namespace
@@ -90,14 +90,14 @@ void pack_panel(const T *b, int64_t depth, int64_t depth_stride, int64_t columns
 }
 
 template <class T>
-void multiply(const Rows<T> &a, const T *panel, int64_t columns, T *c, int64_t c_row, Prefetcher &next,
+void multiply(const Rows<T> &a, const T *panel, int64_t columns, T *c, int64_t c_row, Traffic &traffic,
               bool add) {
-  multiply_panel(a, panel, columns, c, c_row, next, add);
+  multiply_panel(a, panel, columns, c, c_row, traffic, add);
 }
 
 template void pack_panel(const float *, int64_t, int64_t, int64_t, int64_t, float *);
 template void pack_panel(const double *, int64_t, int64_t, int64_t, int64_t, double *);
-template void multiply(const Rows<float> &, const float *, int64_t, float *, int64_t, Prefetcher &, bool);
-template void multiply(const Rows<double> &, const double *, int64_t, double *, int64_t, Prefetcher &, bool);
+template void multiply(const Rows<float> &, const float *, int64_t, float *, int64_t, Traffic &, bool);
+template void multiply(const Rows<double> &, const double *, int64_t, double *, int64_t, Traffic &, bool);
 
 } // namespace adderops::ghost

@@ -31,7 +31,7 @@ template <class T> struct Rows {
   const T *data;
   int64_t count, row, depth, step = 1, segments = 1, segment = 0;
 
-  // How many steps a product takes with its prefetcher.
+  // How many steps a product takes with its traffic.
   int64_t steps() const { return ceil_div(count, kTileRows) * segments * ceil_div(depth, kStepDepth); }
 };
 
@@ -42,7 +42,7 @@ void pack_panel(const T *b, int64_t depth, int64_t depth_stride, int64_t columns
 
 // Writes, or adds to, `columns` columns of c.
 template <class T>
-void multiply(const Rows<T> &a, const T *panel, int64_t columns, T *c, int64_t c_row, Prefetcher &next,
+void multiply(const Rows<T> &a, const T *panel, int64_t columns, T *c, int64_t c_row, Traffic &traffic,
               bool add = false);
 
 } // namespace adderops::ghost

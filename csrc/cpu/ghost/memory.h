@@ -29,6 +29,14 @@ struct Runs {
   int64_t bytes = 0, count = 0, stride = 0;
 };
 
+// Planes `stride` elements apart, or with `planes` 1 a contiguous stretch.
+template <class T> Runs runs(const T *data, int64_t size, int64_t planes = 1, int64_t stride = 0) {
+  constexpr int64_t kSize = sizeof(T);
+  if (size == stride)
+    size *= std::exchange(planes, 1);
+  return {reinterpret_cast<char *>(const_cast<T *>(data)), size * kSize, planes, stride * kSize};
+}
+
 // Draws memory into L2, in address order.
 class Prefetcher {
 public:
@@ -134,8 +142,8 @@ private:
 // that fit the miss queues, so every inner loop takes a step for each kStepPixels.
 struct Traffic {
   static constexpr int64_t kStepPixels = 16;
-  Prefetcher in;
-  Drain out;
+  Prefetcher in{};
+  Drain out{};
   bool active = false;
 
   ADDEROPS_INLINE void step() {

@@ -15,14 +15,6 @@ constexpr int64_t kChunkDepth = 112;
 // Multiply-adds worth waking a thread for: about 5 microseconds.
 constexpr int64_t kThreadWork = 1 << 19;
 
-// Planes `stride` elements apart, or with `planes` 1 a contiguous stretch.
-template <class T> Runs runs(const T *data, int64_t size, int64_t planes = 1, int64_t stride = 0) {
-  constexpr int64_t kSize = sizeof(T);
-  if (size == stride)
-    size *= std::exchange(planes, 1);
-  return {reinterpret_cast<char *>(const_cast<T *>(data)), size * kSize, planes, stride * kSize};
-}
-
 template <class T> class Pointwise : adderops_pointwise {
 public:
   Pointwise(const adderops_pointwise &sizes, const adderops_pointwise_tensors &tensors,
@@ -63,20 +55,20 @@ public:
       const Range own = part(samples * chunks, slices, slice);
       for (int64_t chunk = own.begin; chunk < own.end; ++chunk) {
         const int64_t depth = part(length, chunks, chunk % chunks).size();
-        Prefetcher next;
+        Traffic traffic{.active = true};
         for (const Side &side : {rows, columns})
           if (const int64_t ahead = part(length, chunks, (chunk + 1) % chunks).size(); chunk + 1 < own.end)
-            next.add(channels_last ? runs(start(side, chunk + 1), ahead * side.channels)
-                                   : runs(start(side, chunk + 1), ahead, side.channels, pixels));
+            traffic.in.add(channels_last ? runs(start(side, chunk + 1), ahead * side.channels)
+                                         : runs(start(side, chunk + 1), ahead, side.channels, pixels));
         const Rows<T> a{start(rows, chunk), rows.channels, channels_last ? 1 : pixels, depth,
                         channels_last ? rows.channels : 1};
-        next.spread_over(panels.count * a.steps());
+        traffic.in.spread_over(panels.count * a.steps());
         for (int64_t index = 0; index < panels.count; ++index) {
           const Range range = panels.column_range(index);
           const int64_t stride = channels_last ? 1 : pixels;
           pack_panel(start(columns, chunk) + range.begin * stride, depth,
                      channels_last ? columns.channels : 1, range.size(), stride, panel);
-          multiply(a, panel, range.size(), sums + slice * size + range.begin, columns.channels, next,
+          multiply(a, panel, range.size(), sums + slice * size + range.begin, columns.channels, traffic,
                    chunk > own.begin);
         }
       }
@@ -103,11 +95,11 @@ private:
       T *const packed = memory.get<T>(panels.vectors * kLanes<T> * in);
       for (int64_t top = rows.begin; top < rows.end; top += chunk) {
         const Rows<T> a{input_ + top * in, std::min(chunk, rows.end - top), in, in};
-        Prefetcher next;
+        Traffic traffic{.active = true};
         if (const int64_t left = std::min(chunk, rows.end - top - chunk); left > 0) {
-          next.add(runs(input_ + (top + chunk) * in, left * in));
-          next.add(runs(result_ + (top + chunk) * out, by_panel == 1 ? left * out : 0));
-          next.spread_over(own.size() * a.steps());
+          traffic.in.add(runs(input_ + (top + chunk) * in, left * in));
+          traffic.in.add(runs(result_ + (top + chunk) * out, by_panel == 1 ? left * out : 0));
+          traffic.in.spread_over(own.size() * a.steps());
         }
         for (int64_t index = own.begin; index < own.end; ++index) {
           const Range range = panels.column_range(index);
@@ -115,7 +107,7 @@ private:
           if (top == rows.begin)
             pack_panel(operand_ + range.begin * weight_strides[0], in, weight_strides[1], range.size(),
                        weight_strides[0], panel);
-          multiply(a, panel, range.size(), result_ + top * out + range.begin, out, next);
+          multiply(a, panel, range.size(), result_ + top * out + range.begin, out, traffic);
         }
       }
     });
@@ -130,18 +122,18 @@ private:
       T *const panel = memory.get<T>(kPanelVectors * kLanes<T> * in);
       const Range own = part(total, tasks, task);
       for (int64_t index = own.begin; index < own.end; ++index) {
-        Prefetcher next;
+        Traffic traffic{.active = true};
         if (index + 1 < own.end) {
           const int64_t n = (index + 1) / panels.count;
           const Range range = panels.column_range((index + 1) % panels.count);
-          next.add(runs(input_ + n * in * pixels + range.begin, range.size(), in, pixels));
-          next.add(runs(result_ + n * out * pixels + range.begin, range.size(), out, pixels));
-          next.spread_over(a.steps());
+          traffic.in.add(runs(input_ + n * in * pixels + range.begin, range.size(), in, pixels));
+          traffic.in.add(runs(result_ + n * out * pixels + range.begin, range.size(), out, pixels));
+          traffic.in.spread_over(a.steps());
         }
         const int64_t n = index / panels.count;
         const Range range = panels.column_range(index % panels.count);
         pack_panel(input_ + n * in * pixels + range.begin, in, pixels, range.size(), 1, panel);
-        multiply(a, panel, range.size(), result_ + n * out * pixels + range.begin, pixels, next);
+        multiply(a, panel, range.size(), result_ + n * out * pixels + range.begin, pixels, traffic);
       }
     });
   }

@@ -20,6 +20,8 @@ constexpr int64_t kGroupBytes = 512 << 10;
 constexpr int64_t kLeastRows = 6;
 // Vector operations worth waking a thread for: a few microseconds.
 constexpr int64_t kThreadWork = 8 << 10;
+// A product of up to this many rows takes little longer than its weights do to arrive from L3.
+constexpr int64_t kFewRows = 256;
 // A thread keeps the maps' memory between calls up to this size.
 constexpr int64_t kKeptBytes = 64 << 20;
 
@@ -158,10 +160,24 @@ private:
           T *raw = raw_memory.get<T>(needed.size() * width * pitch);
           const Maps<T> band_maps{raw, 0, 1, pitch, -needed.begin * width * pitch - blocks.begin * kLanes<T>};
           for (int64_t n = samples.begin; n < samples.end; ++n) {
-            Prefetcher next;
+
             if (pointwise) {
               const Rows<T> a{source.at(n, 0, needed.begin * width), needed.size() * width, depth, depth};
-              multiply(a, weights, pitch, raw, pitch, next);
+              // The weights that come next, and what is not in the arena, are the likeliest to be far away.
+              Traffic traffic{.active = true};
+              if (a.count <= kFewRows && n == samples.begin)
+                traffic.in.add(runs(weights + pitch * depth, pitch * depth));
+              const auto add_share = [&](const Maps<T> &maps, int64_t first, int64_t count) {
+                const Range own = part(count * maps.pixel, panels.count, panel);
+                traffic.in.add(runs(maps.at(n, 0, first) + own.begin, own.size()));
+              };
+              if (step.source == ADDEROPS_PLACE_INPUT &&
+                  (rows.end < height || first_ + n + 1 < program_.batch))
+                add_share(source, rows.end * width, rows.size() * width);
+              if (step.target == ADDEROPS_PLACE_OUTPUT)
+                add_share(target, rows.begin * width, rows.size() * width);
+              traffic.in.spread_over(a.steps());
+              multiply(a, weights, pitch, raw, pitch, traffic);
             } else {
               convolve(step, source, n, needed, weights, pitch, raw, padded_memory);
             }
@@ -192,7 +208,7 @@ private:
       std::fill_n(to + length - margin, margin, T(0));
       interleave(source.at(n, 0, (top + i) * width), source.channel, channels, width, to + margin);
     }
-    Prefetcher idle;
+    Traffic idle;
     for (int64_t h = 0; h < rows.size(); ++h) {
       const Rows<T> windows{padded + h * stride * length,
                             step.output[2],
@@ -315,6 +331,8 @@ void run(const adderops_ghost_program &program, const adderops_ghost_program_ten
          const adderops_runtime &runtime) {
   const int64_t batch = program.batch, threads = runtime.threads;
   const int64_t sample_bytes = std::max<int64_t>(1, program.arena * sizeof(T));
+  const int64_t *size = tensors.steps[program.steps - 1].output;
+  prefer_huge_pages(tensors.output, batch * size[0] * size[1] * size[2] * sizeof(T));
   const bool apart = batch % threads == 0 || batch > 4 * threads; // at most a fifth of the time idle
   const int64_t group = std::max<int64_t>(1, kGroupBytes / sample_bytes) * (apart ? 1 : threads);
   const int64_t groups = std::min(batch, round_up(ceil_div(batch, group), apart ? threads : 1));

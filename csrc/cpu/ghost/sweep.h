@@ -80,6 +80,11 @@ ADDEROPS_INLINE void sweep(const Cheap<T> &cheap, int64_t block, const Strip<T> 
     raw(r, width - 1, left[r]);
 }
 
+// write_tile for contiguous maps that can be swept.
+template <class T>
+void write_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual, const Maps<T> &output,
+                  Tile tile, Workspace<T> &space);
+
 inline constexpr auto kIgnore = [](auto...) {};
 
 } // namespace adderops::ghost

@@ -25,15 +25,18 @@ template <class T> class Tiling {
   static constexpr int64_t kStreamBytes = 16 << 20;
 
 public:
-  // Over the rows of maps of this size.
-  Tiling(const Cheap<T> &cheap, const int64_t (&sizes)[4], const adderops_runtime &runtime)
+  // Over the rows of maps of this size. With a `depth`, the input is first convolved from that many channels.
+  Tiling(const Cheap<T> &cheap, const int64_t (&sizes)[4], const adderops_runtime &runtime, int64_t depth = 0)
       : cheap_(cheap), runtime_(runtime), batch_(sizes[0]), height_(sizes[2]), width_(sizes[3]) {
     const auto bytes = [](const int64_t (&size)[4]) {
       return size[1] * size[2] * size[3] * int64_t(sizeof(T));
     };
-    const int64_t sample_bytes = bytes(cheap.input) + bytes(cheap.output);
+    const int64_t sample_bytes =
+        (depth ? bytes({1, depth, height_, width_}) : bytes(cheap.input)) + bytes(cheap.output);
+    // Moving a vector takes about as long as eight multiply-adds.
+    const int64_t work = sample_bytes + bytes(cheap.input) * depth / 8;
     const int64_t staged = cheap.channels_last ? 0 : cheap.input[2] * cheap.input[3] * kVectorBytes;
-    threads_ = std::clamp<int64_t>(batch_ * sample_bytes / kThreadBytes, 1, runtime.threads);
+    threads_ = std::clamp<int64_t>(batch_ * work / kThreadBytes, 1, runtime.threads);
     const int64_t wanted = std::max(ceil_div(sample_bytes + staged, kBandBytes), ceil_div(threads_, batch_));
     bands_ = std::clamp<int64_t>(height_ / kLeastRows, 1, wanted);
     slices_ = std::min(batch_ * bands_, threads_ == 1 ? 1 : threads_ * kSlicesPerThread);
@@ -64,7 +67,7 @@ public:
         traffic.in.spread_over(steps);
         const Maps<T> written = streams ? stand_in(pass.written, rows, band % 2) : pass.written;
         for (int64_t block = blocks.begin; block < blocks.end; ++block)
-          body(Tile{band / bands_, block, rows}, task / groups_, written, space);
+          body(Tile{band / bands_, block, rows, block == blocks.begin}, task / groups_, written, space);
         if (streams)
           traffic.out.start(written.data, runs(pass.written, band), steps);
       }

@@ -1,0 +1,96 @@
+// The output of the usual Ghost module (see sweep.h) for contiguous maps, with pixels in the lanes, so that
+// nothing is transposed and no lane is idle. A band of y is laid flat in L1. Each column of taps is summed
+// down it, and the left and right sums then move over by one lane, except across the end of a row.
+#include "cpu/ghost/sweep.h"
+
+namespace adderops::ghost {
+
+template <class T>
+void write_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual, const Maps<T> &output,
+                  Tile tile, Workspace<T> &space) {
+  using V = Vec<T>;
+  using Index = Scalar<Bits<V>>;
+  constexpr int kCount = kLanes<T>;
+  const int64_t width = cheap.input[3], size = tile.rows.size() * width, start = tile.rows.begin * width;
+  const Range reach = cheap.reach(tile.rows);
+  const int64_t lead = round_up(width, kCount), length = lead + round_up(size, kCount) + kCount + width;
+  T *const y = space.staging[0].template get<T>(length) + lead;
+  std::fill(y - width, y, T(0));
+  std::fill(y + size, y - lead + length, T(0));
+  Bits<V> first_columns;
+  for (int lane = 0; lane < kCount; ++lane)
+    first_columns[lane] = lane % width;
+  const Index last = width - 1, advance = kCount % width;
+  const Clamp<T> act(cheap.activation);
+  const Affine<T> firsts = cheap.first(tile.block), seconds = cheap.second(tile.block, 0);
+  Traffic &traffic = space.traffic;
+
+  for (int64_t lane = 0; lane < cheap.primary(tile.block).count; ++lane) {
+    const auto of_lane = [&](const Affine<T> &all) {
+      return Affine<T>{splat(all.mean[lane]), splat(all.scale[lane]), splat(all.bias[lane])};
+    };
+    const auto writer = [&](int64_t channel) {
+      const T *extra = residual.data ? residual.at(tile.sample, channel, start) : nullptr;
+      return [extra, to = output.at(tile.sample, channel, start)](int64_t p, int64_t count, V value)
+                 ADDEROPS_INLINED {
+                   store_first(to + p, extra ? value + load_first(extra + p, count) : value, count);
+                 };
+    };
+    const int64_t channel = tile.block * kCount + lane;
+    const T *x = input.at(tile.sample, channel, start);
+    const Affine<T> first = of_lane(firsts), second = of_lane(seconds);
+    const auto fill = [&](int64_t p, int64_t count) ADDEROPS_INLINED {
+      const V value = act(first(load_first(x + p, count)));
+      store_first(y + p, value, count);
+      return value;
+    };
+    if (reach.begin < tile.rows.begin)
+      each_vector<T>(width, [&](int64_t p, int64_t count) ADDEROPS_INLINED { fill(p - width, count); });
+    each_vector<T>(size, [&, write = writer(channel)](int64_t p, int64_t count) ADDEROPS_INLINED {
+      if (p % (Traffic::kStepPixels * kCount) == 0)
+        traffic.step();
+      write(p, count, fill(p, count));
+    });
+    if (reach.end > tile.rows.end)
+      each_vector<T>(width, [&](int64_t p, int64_t count) ADDEROPS_INLINED { fill(size + p, count); });
+    if (cheap.input[1] + channel >= cheap.output[1])
+      continue;
+
+    V taps[9];
+    ADDEROPS_UNROLL
+    for (int tap = 0; tap < 9; ++tap)
+      taps[tap] = splat(cheap.weights(tile.block, 0)[tap * kCount + lane]);
+    struct Sums {
+      V left, centre, right;
+    };
+    const auto sums_at = [&](int64_t p) ADDEROPS_INLINED {
+      const V above = load(y + p - width), here = load(y + p), below = load(y + p + width);
+      const auto down = [&](int j) ADDEROPS_INLINED {
+        return above * taps[j] + here * taps[3 + j] + below * taps[6 + j];
+      };
+      return Sums{down(0), down(1), down(2)};
+    };
+    Bits<V> columns = first_columns;
+    V before{};
+    Sums sums = sums_at(0);
+    each_vector<T>(
+        size, [&, write = writer(cheap.input[1] + channel)](int64_t p, int64_t count) ADDEROPS_INLINED {
+          if (p % (Traffic::kStepPixels * kCount) == 0)
+            traffic.step();
+          const Sums next = sums_at(p + kCount);
+          const V left = shuffle(before, sums.left, [](int i) { return kLanes<T> - 1 + i; });
+          const V right = shuffle(sums.right, next.right, [](int i) { return i + 1; });
+          write(p, count,
+                act(second(sums.centre + (columns == 0 ? V{} : left) + (columns == last ? V{} : right))));
+          before = sums.left, sums = next, columns += advance;
+          columns = columns > last ? columns - last - 1 : columns;
+        });
+  }
+}
+
+template void write_planes(const Cheap<float> &, const Maps<float> &, const Maps<float> &,
+                           const Maps<float> &, Tile, Workspace<float> &);
+template void write_planes(const Cheap<double> &, const Maps<double> &, const Maps<double> &,
+                           const Maps<double> &, Tile, Workspace<double> &);
+
+} // namespace adderops::ghost
