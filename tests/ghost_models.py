@@ -22,7 +22,7 @@ def step(model, x, call=None):
     """The output, all gradients and all buffers after one forward and backward pass."""
     model.zero_grad()
     x = x.clone().requires_grad_()
-    y = (call or model)(x)
+    y = (model if call is None else call)(x)
     y.backward(torch.arange(y.numel(), dtype=y.dtype, device=y.device).cos().view(y.shape))
     gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
     return {"output": y.detach(), "input": x.grad, **gradients, **dict(model.named_buffers())}

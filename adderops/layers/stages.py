@@ -95,6 +95,7 @@ def fused(
     activation: str,
     channels: int,
     residual: Tensor | None,
+    *,
     primary: Tensor | None = None,
 ) -> Tensor:
     """The operator on modules that `fusible` accepts. Without `first` it takes the depthwise form.

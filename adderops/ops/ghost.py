@@ -180,7 +180,7 @@ def _forward(
     norms = []
     for norm, size in zip(call.norms, call.sizes, strict=True):
         statistics = (call.new(size), call.new(size)) if norm.batch else (None, None)
-        norms.append(Norm(norm.weight, norm.bias, *statistics, norm.eps, True) if norm.batch else norm)
+        norms.append(Norm(*norm[:2], statistics[0], statistics[1], norm.eps, True) if norm.batch else norm)
         results += statistics
     if tracing:
         return results
