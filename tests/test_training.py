@@ -3,6 +3,7 @@
 import copy
 import csv
 import math
+import os
 import re
 import socket
 import subprocess
@@ -27,7 +28,7 @@ gpu = pytest.param(
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(adderops.__file__).parent.parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(adderops.__file__).parent.parent), prepend=os.pathsep)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     random = np.random.default_rng(0)
     for name, count in (("set.npz", 24), ("test.npz", 7)):
