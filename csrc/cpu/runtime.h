@@ -47,6 +47,8 @@ public:
     return reinterpret_cast<T *>(data_.get());
   }
 
+  size_t bytes() const { return capacity_; }
+
 private:
   static constexpr std::align_val_t kAlignment{64};
   struct Free {

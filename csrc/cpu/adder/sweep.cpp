@@ -3,6 +3,9 @@
 namespace adderops {
 namespace {
 
+// Only huge kernels need a workspace larger than this, and it is not kept.
+constexpr size_t kKeptBytes = 8 << 20;
+
 // What a thread keeps between calls.
 template <class T> struct Workspace {
   Tile<T> tile;
@@ -27,6 +30,8 @@ public:
       for (int64_t group = block_.groups.begin; group < block_.groups.end; group += plan_.bundle)
         run_bundle(t, group);
     }
+    if (work_.source.bytes() + work_.targets.bytes() > kKeptBytes)
+      work_ = {};
   }
 
 private:
