@@ -8,6 +8,9 @@
 #include <exception>
 #include <memory>
 #include <new>
+#include <vector>
+
+#include <sys/mman.h>
 
 #include "adderops.h"
 
@@ -58,8 +61,17 @@ private:
   size_t capacity_ = 0;
 };
 
-// Runs body(task) for every task in [0, tasks) on up to `threads` threads. Each takes the next task when it
-// is free, which evens out cores of different speeds, so a result must not depend on who computes it.
+// A large result is often fresh memory, whose first touch in 4 KB pages takes longer than the arithmetic.
+inline void prefer_huge_pages(void *result, int64_t bytes) {
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t skip = -uintptr_t(result) % kHugePage;
+  if (bytes >= 2 * kHugePage) // only a hint, so a refusal does not matter
+    madvise(static_cast<char *>(result) + skip, (bytes - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
+// Runs body(task) for every task in [0, tasks) on up to `threads` threads. Each starts on its own run of tasks,
+// as torch's operators would, so that it tends to find their data in its own cache. Then it helps the others,
+// which evens out cores of different speeds, so a result must not depend on who computes it.
 template <class Body>
 void parallel_tasks(const adderops_runtime &runtime, int64_t threads, int64_t tasks, const Body &body) {
   threads = std::min({threads, runtime.threads, tasks});
@@ -68,18 +80,25 @@ void parallel_tasks(const adderops_runtime &runtime, int64_t threads, int64_t ta
       body(task);
     return;
   }
+  struct alignas(64) Run {
+    std::atomic<int64_t> taken{0};
+  };
   struct Shared {
     const Body &body;
-    const int64_t tasks;
-    std::atomic<int64_t> next{0};
+    const int64_t threads, tasks;
+    std::vector<Run> runs = std::vector<Run>(threads);
     std::atomic_flag failed{};
     std::exception_ptr error{};
-  } shared{body, tasks};
-  const auto worker = [](int64_t, int64_t, void *context) {
+  } shared{body, threads, tasks};
+  const auto worker = [](int64_t own, int64_t, void *context) {
     Shared &shared = *static_cast<Shared *>(context);
     try {
-      for (int64_t task; (task = shared.next.fetch_add(1, std::memory_order_relaxed)) < shared.tasks;)
-        shared.body(task);
+      for (int64_t i = 0; i < shared.threads; ++i) {
+        const int64_t run = (own + i) % shared.threads;
+        const Range range = part(shared.tasks, shared.threads, run);
+        for (int64_t task; (task = range.begin + shared.runs[run].taken++) < range.end;)
+          shared.body(task);
+      }
     } catch (...) {
       if (!shared.failed.test_and_set())
         shared.error = std::current_exception();
@@ -88,7 +107,7 @@ void parallel_tasks(const adderops_runtime &runtime, int64_t threads, int64_t ta
   runtime.parallel_for(0, threads, 1, worker, &shared);
   if (shared.error)
     std::rethrow_exception(shared.error);
-  if (shared.next < tasks)
+  if (shared.runs[0].taken == 0)
     throw std::bad_alloc(); // no worker started
 }
 

@@ -6,9 +6,11 @@ namespace {
 
 template <class Pass>
 const char *run(const adderops_conv &params, const adderops_conv_tensors &tensors,
-                const adderops_runtime &runtime, Pass pass, const adderops_epilogue *fused = nullptr) {
+                const adderops_runtime &runtime, const adderops_layout &result, Pass pass,
+                const adderops_epilogue *fused = nullptr) {
   return dispatch(params.dtype, [&]<class T>(T) {
     const Conv conv(params);
+    prefer_huge_pages(tensors.result, Image(result).elements(result.sizes[0]) * sizeof(T));
     Epilogue<T> epilogue{};
     if (fused)
       epilogue = {static_cast<const T *>(fused->scale), static_cast<const T *>(fused->shift),
@@ -36,23 +38,26 @@ const char *run(const adderops_conv &params, const adderops_conv_tensors &tensor
 
 const char *adderops_adder_conv_forward(const adderops_conv *params, const adderops_conv_tensors *tensors,
                                         const adderops_runtime *runtime) {
-  return adderops::run(*params, *tensors, *runtime, [](auto lanes, auto &call) { lanes.forward(call); });
+  return adderops::run(*params, *tensors, *runtime, params->output,
+                       [](auto lanes, auto &call) { lanes.forward(call); });
 }
 
 const char *adderops_adder_conv_input_grad(const adderops_conv *params, const adderops_conv_tensors *tensors,
                                            const adderops_runtime *runtime) {
-  return adderops::run(*params, *tensors, *runtime, [](auto lanes, auto &call) { lanes.input_grad(call); });
+  return adderops::run(*params, *tensors, *runtime, params->input,
+                       [](auto lanes, auto &call) { lanes.input_grad(call); });
 }
 
 const char *adderops_adder_conv_weight_grad(const adderops_conv *params, const adderops_conv_tensors *tensors,
                                             const adderops_runtime *runtime) {
-  return adderops::run(*params, *tensors, *runtime, [](auto lanes, auto &call) { lanes.weight_grad(call); });
+  return adderops::run(*params, *tensors, *runtime, params->weight,
+                       [](auto lanes, auto &call) { lanes.weight_grad(call); });
 }
 
 const char *adderops_fused_adder_conv_forward(const adderops_conv *params,
                                               const adderops_fused_conv_tensors *tensors,
                                               const adderops_runtime *runtime) {
   return adderops::run(
-      *params, tensors->conv, *runtime, [](auto lanes, auto &call) { lanes.forward(call); },
+      *params, tensors->conv, *runtime, params->output, [](auto lanes, auto &call) { lanes.forward(call); },
       &tensors->epilogue);
 }

@@ -1,13 +1,16 @@
 // Tries a few tile sizes and keeps the one with the lowest estimate of cycles.
 #include "plan.h"
 
+#include <unistd.h>
+
 #include "cpu/simd.h"
 
 namespace adderops {
 namespace {
 
-// A block's packed targets and a chunk of packed source stay in a 512 KB second-level cache together.
-constexpr int64_t kTargetBytes = 256 << 10, kSourceBytes = 160 << 10;
+// A block's packed targets and a chunk of packed source stay in the second-level cache together.
+const int64_t kCacheBytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 1 << 20);
+const int64_t kTargetBytes = kCacheBytes / 2, kSourceBytes = kCacheBytes / 4;
 // Terms of one target in a chunk: enough to hide the loads and stores around a register tile.
 constexpr int64_t kChunkSteps = 128;
 // The range of tile sizes. The largest holds a 32 x 32 image with its halo.
