@@ -13,6 +13,7 @@ from bench.timing import sample
 
 _PACKAGES = ("adderops", "torch", "triton", "timm", "onnxruntime", "openvino")
 _UNCACHED_BYTES = 1 << 29  # beyond the last-level cache of any one socket's cores
+_SIZES_PER_OCTAVE = 8  # a copy of half the size may fit a cache that the tensors do not
 
 
 def describe(device: torch.device) -> dict[str, str]:
@@ -40,9 +41,10 @@ def copy_bandwidth(device: torch.device, footprint: int = _UNCACHED_BYTES) -> fl
     Data that fits a cache stays there between calls, so a limit for small tensors needs a small copy. No
     copy counts as slower than a larger one, which keeps the cost of the call itself out of the limit.
     """
-    largest = int(math.log2(_UNCACHED_BYTES))
-    smallest = min(largest, max(10, int(math.log2(footprint))))
-    return max(_copy_rate(device, 1 << power) for power in range(smallest, largest + 1))
+    largest = _SIZES_PER_OCTAVE * int(math.log2(_UNCACHED_BYTES))
+    smallest = min(largest, int(_SIZES_PER_OCTAVE * math.log2(max(footprint, 1024))))
+    steps = {smallest, *range(largest, smallest, -_SIZES_PER_OCTAVE)}
+    return max(_copy_rate(device, int(2 ** (step / _SIZES_PER_OCTAVE))) for step in steps)
 
 
 @functools.cache

@@ -2,8 +2,6 @@ import pytest
 
 from adderops import backends, cli
 
-pytest.importorskip("adderops.backends.cuda")
-
 
 def test_info_describes_every_backend_and_names_the_one_in_use(capsys):
     cli.main(["info"])

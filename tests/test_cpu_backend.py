@@ -29,6 +29,7 @@ TILED = {
     "few-pixels": Case(1, 140, 22, (2, 1), groups=2),
     "long-windows": Case(1, 9001, 37, (1, 1), **POINTWISE),
     "long-rows": Case(1, 8, 8, (1, 4500), (1, 3), padding=(0, 1), groups=8),
+    "depthwise-rows": Case(2, 5, 5, (23, 37), (3, 5), padding=(4, 1), dilation=(2, 3), groups=5),
     "wide-depthwise": Case(2, 83, 83, (9, 11), stride=(3, 2), groups=83),
 }
 PREFETCHED = {
@@ -63,7 +64,7 @@ def test_tiling(device, threads, case, layout, count):
 
 
 class TestSkipping:
-    """Inputs after a ReLU and widely spread weights, as in a trained network, which let the kernels skip terms."""
+    """Inputs after a ReLU and widely spread weights, as in a trained network, let the kernels skip terms."""
 
     CASE = Case(3, 20, 17, (19, 18))
 

@@ -20,7 +20,9 @@ _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 
 class _Choice(threading.local):
-    name: str | None = None
+    def __init__(self) -> None:
+        # Not a class attribute, which torch.compile 2.11 would take for a constant.
+        self.name: str | None = None
 
 
 _choice = _Choice()

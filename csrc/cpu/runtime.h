@@ -69,9 +69,9 @@ inline void prefer_huge_pages(void *result, int64_t bytes) {
     madvise(static_cast<char *>(result) + skip, (bytes - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
-// Runs body(task) for every task in [0, tasks) on up to `threads` threads. Each starts on its own run of tasks,
-// as torch's operators would, so that it tends to find their data in its own cache. Then it helps the others,
-// which evens out cores of different speeds, so a result must not depend on who computes it.
+// Runs body(task) for every task in [0, tasks) on up to `threads` threads. Each starts on its own run of
+// tasks, as torch's operators would, so that it tends to find their data in its own cache. Then it helps the
+// others, which evens out cores of different speeds, so a result must not depend on who computes it.
 template <class Body>
 void parallel_tasks(const adderops_runtime &runtime, int64_t threads, int64_t tasks, const Body &body) {
   threads = std::min({threads, runtime.threads, tasks});

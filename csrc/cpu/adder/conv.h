@@ -1,4 +1,4 @@
-// A convolution's geometry in the kernels' terms, and the three ways of running it.
+// A convolution's geometry in the kernels' terms, and the ways of running it.
 #pragma once
 
 #include <utility>
@@ -105,6 +105,12 @@ template <class T> struct PixelLanes {
 template <class T> struct WindowLanes {
   static bool suits(const Conv &);
   static void forward(const Call<T> &), input_grad(const Call<T> &), weight_grad(const Call<T> &);
+};
+
+// A vector's lanes are neighbouring pixels of one row, which is not packed: for contiguous depthwise layers.
+template <class T> struct RowLanes : PixelLanes<T> {
+  static bool suits(const Conv &);
+  static void forward(const Call<T> &), input_grad(const Call<T> &);
 };
 
 // A vector's lanes are neighbouring channels: for channels-last depthwise layers.

@@ -26,6 +26,8 @@ const char *run(const adderops_conv &params, const adderops_conv_tensors &tensor
                        fused ? &epilogue : nullptr};
     if (ChannelLanes<T>::suits(conv))
       pass(ChannelLanes<T>{}, call);
+    else if (RowLanes<T>::suits(conv))
+      pass(RowLanes<T>{}, call);
     else if (WindowLanes<T>::suits(conv))
       pass(WindowLanes<T>{}, call);
     else
