@@ -3,14 +3,13 @@
 import random
 
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import adderops
+import authors
 from adder_models import MAPS, Block, Residual, adder, assert_same, block, calls, merges, trained
 from adderops import AdderConv1d, AdderConv2d, AdderLinear
 from adderops.layers.fused_adder import FusedAdder
@@ -197,6 +196,7 @@ UNTRACEABLE = {
     "list-write": logs_a_value,
     "exception": catches,
     "none": asks_a_child,
+    "none-directly": lambda s, x: s.inner(s.first(x) if s.nothing(x) is None else x),
     "reaches-inside": lambda s, x: s.inner(x) + s.inner.first(x) if x.numel() else x,
 }
 
@@ -386,19 +386,29 @@ def test_the_norm_that_convert_adds_works_on_the_last_dimension(shape):
 
 
 @pytest.mark.parametrize(
-    "create",
+    ("package", "create"),
     [
-        lambda: torchvision.models.resnet.ResNet(
-            torchvision.models.resnet.Bottleneck, [1] * 4, 3, width_per_group=2
-        ),
-        lambda: torchvision.models.mobilenet_v2(width_mult=0.25, num_classes=3),
-        lambda: timm.create_model("test_resnet", num_classes=3),
+        ("torchvision.models.resnet", lambda p: p.ResNet(p.Bottleneck, [1] * 4, 3, width_per_group=2)),
+        ("torchvision.models", lambda p: p.mobilenet_v2(width_mult=0.25, num_classes=3)),
+        ("timm", lambda p: p.create_model("test_resnet", num_classes=3)),
     ],
-    ids=["torchvision-resnet", "torchvision-mobilenet", "timm-resnet"],
 )
-def test_every_layer_of_others_networks_merges(create):
-    model = trained(adderops.convert(create(), report=None).double(), (4, 3, 64, 64))
+def test_every_layer_of_others_networks_merges(package, create):
+    model = adderops.convert(create(pytest.importorskip(package)), report=None)
+    model = trained(model.double(), (2, 3, 64, 64))
     x = torch.randn(1, 3, 64, 64, dtype=torch.float64)
     found, seen = calls(adderops.fuse(model), x)
     assert_same(found, model(x))
     assert len(seen) == sum(isinstance(each, AdderConv2d) for each in model.modules())
+
+
+def test_the_authors_layer_merges():
+    assert merges(nn.Sequential(authors.adder2d(4, 4, 3, bias=True), nn.BatchNorm2d(4), nn.ReLU())) == [
+        "relu"
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_child_may_write_to_its_input():
+    model = Residual(skip=torch.jit.script(nn.ReLU(inplace=True)))
+    assert merges(model) == ["relu", "identity"]

@@ -248,3 +248,12 @@ def test_calls_that_differ_are_not_taken_for_repeats(fused, x, monkeypatch):
     with torch.enable_grad():
         assert layer(x).requires_grad
     assert torch.equal(saved_and_loaded(layer)(x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_onnx(fused, x, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    torch.onnx.export(fused, (x,), tmp_path / "fused.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "fused.onnx", providers=["CPUExecutionProvider"])
+    (output,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert_same(torch.from_numpy(output), fused(x))

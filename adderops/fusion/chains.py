@@ -133,7 +133,12 @@ class Finder:
     def _spares_older_values(self, node: fx.Node, start: fx.Node) -> bool:
         """Whether the call is known not to write to any tensor that existed at `start`."""
         if (module := self._module(node)) is not None:
-            known = is_trusted(type(module).forward) and all(map(settling.is_quiet, module.modules()))
+            forward = inspect.getattr_static(module, "forward")  # a scripted module's is no function
+            known = (
+                inspect.isfunction(forward)
+                and is_trusted(forward)
+                and all(map(settling.is_quiet, module.modules()))
+            )
             if not known or (module._modules and not isinstance(module, _ALLOCATING)):
                 return False
         elif (

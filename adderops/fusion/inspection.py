@@ -80,7 +80,7 @@ class _Reader:
                 values.append(function.__globals__.get(step.argval, getattr(builtins, step.argval, None)))
             elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
                 names.add(step.argval)
-            local = step.argval if step.opname.startswith("LOAD_FAST") else None
+            local = step.argval if step.opname.startswith(("LOAD_FAST", "CALL")) else None
         return all(self.accepts(each, frozenset(names)) for each in values)
 
     def _switched_off(self, function: FunctionType) -> set[str]:
