@@ -39,9 +39,8 @@ typedef struct {
   int64_t padding[2]; /* top and left; the output's size implies the rest */
   int64_t dilation[2];
   int64_t groups;
-  int64_t dtype;  /* of the input and its gradient; beside a 16-bit input, all else is float32 */
-  int64_t sign;   /* gradients: nonzero for the sign form */
-  int64_t direct; /* forward: nonzero to sum abs(x - w) as written, so that equal operands give exactly 0 */
+  int64_t dtype;      /* of the input and its gradient; beside a 16-bit input, all else is float32 */
+  int64_t sign;       /* gradients: nonzero for the sign form */
   int64_t activation; /* of a fused forward pass */
 } adderops_conv;
 
@@ -58,6 +57,8 @@ typedef const char *adderops_conv_fn(const adderops_conv *, const adderops_conv_
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_forward;
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_input_grad;
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_weight_grad;
+/* CPU only: sum abs(x - w) as written, so that equal operands give exactly 0. */
+ADDEROPS_API adderops_conv_fn adderops_adder_conv_distance;
 
 /* CUDA only: fails if the library cannot run on the runtime's device. Like every CUDA entry point, it leaves
  * that device current. */

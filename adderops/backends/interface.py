@@ -38,10 +38,10 @@ class AdderConvKernels(Protocol):
         weight: Tensor,
         bias: Tensor | None,
         geometry: ConvGeometry,
-        direct: bool,
         out: Tensor,
     ) -> None:
-        """`direct` forbids algebra that only approximates 0 where a window equals its filter."""
+        """Gives exactly 0 where a window equals its filter, unless the module also has
+        `distance(input, weight, geometry, out)`, which fills `out` with that exact `sum(abs(x - w))`."""
 
     def input_grad(
         self, grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, sign: bool, out: Tensor

@@ -36,7 +36,6 @@ class Conv(ctypes.Structure):
         ("groups", c_int64),
         ("dtype", c_int64),
         ("sign", c_int64),
-        ("direct", c_int64),
         ("activation", c_int64),
     )
 
@@ -48,11 +47,10 @@ def conv_params(
     geometry: ConvGeometry,
     *,
     sign: bool = False,
-    direct: bool = False,
     activation: str = "identity",
 ) -> Conv:
     layouts = (input.shape, input.stride()), (weight.shape, weight.stride()), (output.shape, output.stride())
-    return _conv_params(layouts, geometry, input.dtype, sign, direct, activation)
+    return _conv_params(layouts, geometry, input.dtype, sign, activation)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -61,7 +59,6 @@ def _conv_params(
     geometry: ConvGeometry,
     dtype: torch.dtype,
     sign: bool,
-    direct: bool,
     activation: str,
 ) -> Conv:
     stride, padding, dilation, groups = geometry
@@ -73,7 +70,6 @@ def _conv_params(
         groups,
         DTYPES.index(dtype),
         sign,
-        direct,
         ACTIVATIONS.index(activation),
     )
 

@@ -78,19 +78,21 @@ def _kernels(backend: str | None, input: _Description) -> AdderConvKernels:
     return backends.kernels(backends.select(backend, input[3], input[2]), "adder_conv")
 
 
-def _forward(direct: bool, tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+def _forward(negated: bool, tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     input, weight, bias = tensors
     described = _describe(input)
     geometry, shape, strides = (_plan if tracing else _cached_plan)(
         described, _describe(weight), "bias", None if bias is None else _describe(bias), options
     )
     output = weight.new_empty_strided(shape, strides)
-    if not tracing and shape[0]:
-        bias = None if bias is None else bias.contiguous()
-        _kernels(options[6], described).forward(
-            layout.dense(input), layout.dense(weight), bias, geometry, direct, output
-        )
-    return output
+    if tracing or not shape[0]:
+        return output
+    kernels, input, weight = _kernels(options[6], described), layout.dense(input), layout.dense(weight)
+    if negated and hasattr(kernels, "distance"):
+        kernels.distance(input, weight, geometry, output)
+        return output
+    kernels.forward(input, weight, None if bias is None else bias.contiguous(), geometry, output)
+    return output.abs_() if negated else output  # negating could give -0.0
 
 
 def _gradient(of_weight: bool, tracing: bool, tensors: Sequence[Tensor], options: tuple[Any, ...]) -> Tensor:
@@ -158,8 +160,7 @@ forward: Operator = Operator(
 def _distance(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     if tensors[2] is not None:
         raise RuntimeError("a distance takes no bias")
-    output = _forward(True, tracing, tensors, options)
-    return output if tracing else output.abs_()  # negating could give -0.0
+    return _forward(True, tracing, tensors, options)
 
 
 # The forward operator's negative, in the direct form. As an operator of its own it changes signs in place,

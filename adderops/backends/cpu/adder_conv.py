@@ -8,12 +8,17 @@ from adderops.backends.interface import ConvGeometry
 from adderops.backends.native import conv_params
 
 
-def forward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, direct: bool, out: Tensor
-) -> None:
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, out: Tensor) -> None:
     input = _widened(input, weight)
-    params = conv_params(input, weight, out, geometry, direct=direct)
+    params = conv_params(input, weight, out, geometry)
     cpu.call("adderops_adder_conv_forward", params, (input, weight, bias, out))
+
+
+def distance(input: Tensor, weight: Tensor, geometry: ConvGeometry, out: Tensor) -> None:
+    input = _widened(input, weight)
+    cpu.call(
+        "adderops_adder_conv_distance", conv_params(input, weight, out, geometry), (input, weight, None, out)
+    )
 
 
 def input_grad(

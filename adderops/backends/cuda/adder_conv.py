@@ -7,9 +7,7 @@ from adderops.backends.interface import ConvGeometry
 from adderops.backends.native import conv_params
 
 
-def forward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, direct: bool, out: Tensor
-) -> None:
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, out: Tensor) -> None:
     params = conv_params(input, weight, out, geometry)
     cuda.call("adderops_adder_conv_forward", params, (input, weight, bias, out))
 

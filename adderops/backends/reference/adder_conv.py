@@ -31,9 +31,7 @@ class _Chunk(NamedTuple):
         return part[:, :, :, None, None, None]
 
 
-def forward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, direct: bool, out: Tensor
-) -> None:
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, out: Tensor) -> None:
     for chunk, difference in _differences(input, weight, geometry, out.shape):
         chunk.of_output(out, geometry.groups).copy_(-difference.abs_().sum(_WINDOW, keepdim=True))
     if bias is not None:

@@ -8,9 +8,7 @@ from adderops.backends.interface import ConvGeometry
 from adderops.kernels import adder
 
 
-def forward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, direct: bool, out: Tensor
-) -> None:
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, out: Tensor) -> None:
     with torch.cuda.device_of(input):
         adder.forward(input, weight, bias, _conv(input, weight, out, geometry), out)
 

@@ -84,8 +84,9 @@ template <class T> struct Call {
   const T *input, *weight;
   const T *operand; // the bias or null, or the output's gradient
   T *result;
-  bool sign, direct;
-  const Epilogue<T> *epilogue; // of a fused forward pass, or null
+  bool sign;
+  bool direct = false;                   // forward: never the expanded form
+  const Epilogue<T> *epilogue = nullptr; // of a fused forward pass, or null
 
   // Waking a thread costs about as much as this many terms.
   static constexpr double kTermsPerThread = 3e5;

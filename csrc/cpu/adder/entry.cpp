@@ -1,29 +1,25 @@
 // The C entry points of adder convolution, and the choice of what a vector's lanes stand for.
+#include <vector>
+
 #include "epilogue.h"
 
 namespace adderops {
 namespace {
 
+// Calls pass(one of the Lanes types, Call). `result` is the layout of the tensor that it writes.
 template <class Pass>
 const char *run(const adderops_conv &params, const adderops_conv_tensors &tensors,
-                const adderops_runtime &runtime, const adderops_layout &result, Pass pass,
-                const adderops_epilogue *fused = nullptr) {
+                const adderops_runtime &runtime, const adderops_layout &result, const Pass &pass) {
   return dispatch(params.dtype, [&]<class T>(T) {
-    const Conv conv(params);
     prefer_huge_pages(tensors.result, Image(result).elements(result.sizes[0]) * sizeof(T));
-    Epilogue<T> epilogue{};
-    if (fused)
-      epilogue = {static_cast<const T *>(fused->scale), static_cast<const T *>(fused->shift),
-                  static_cast<const T *>(fused->residual), params.activation};
+    const Conv conv(params);
     const Call<T> call{conv,
                        runtime,
                        static_cast<const T *>(tensors.input),
                        static_cast<const T *>(tensors.weight),
                        static_cast<const T *>(tensors.operand),
                        static_cast<T *>(tensors.result),
-                       params.sign != 0,
-                       params.direct != 0,
-                       fused ? &epilogue : nullptr};
+                       params.sign != 0};
     if (ChannelLanes<T>::suits(conv))
       pass(ChannelLanes<T>{}, call);
     else if (RowLanes<T>::suits(conv))
@@ -38,28 +34,44 @@ const char *run(const adderops_conv &params, const adderops_conv_tensors &tensor
 } // namespace
 } // namespace adderops
 
+using adderops::Call, adderops::Epilogue, adderops::run;
+
 const char *adderops_adder_conv_forward(const adderops_conv *params, const adderops_conv_tensors *tensors,
                                         const adderops_runtime *runtime) {
-  return adderops::run(*params, *tensors, *runtime, params->output,
-                       [](auto lanes, auto &call) { lanes.forward(call); });
+  return run(*params, *tensors, *runtime, params->output,
+             [](auto lanes, auto &call) { lanes.forward(call); });
 }
 
 const char *adderops_adder_conv_input_grad(const adderops_conv *params, const adderops_conv_tensors *tensors,
                                            const adderops_runtime *runtime) {
-  return adderops::run(*params, *tensors, *runtime, params->input,
-                       [](auto lanes, auto &call) { lanes.input_grad(call); });
+  return run(*params, *tensors, *runtime, params->input,
+             [](auto lanes, auto &call) { lanes.input_grad(call); });
 }
 
 const char *adderops_adder_conv_weight_grad(const adderops_conv *params, const adderops_conv_tensors *tensors,
                                             const adderops_runtime *runtime) {
-  return adderops::run(*params, *tensors, *runtime, params->weight,
-                       [](auto lanes, auto &call) { lanes.weight_grad(call); });
+  return run(*params, *tensors, *runtime, params->weight,
+             [](auto lanes, auto &call) { lanes.weight_grad(call); });
+}
+
+const char *adderops_adder_conv_distance(const adderops_conv *params, const adderops_conv_tensors *tensors,
+                                         const adderops_runtime *runtime) {
+  return run(*params, *tensors, *runtime, params->output, []<class T>(auto lanes, Call<T> call) {
+    const std::vector<T> scale(call.conv.output.channels, -1), shift(scale.size());
+    const Epilogue<T> negate{scale.data(), shift.data(), nullptr, ADDEROPS_IDENTITY};
+    call.direct = true, call.epilogue = &negate;
+    lanes.forward(call);
+  });
 }
 
 const char *adderops_fused_adder_conv_forward(const adderops_conv *params,
                                               const adderops_fused_conv_tensors *tensors,
                                               const adderops_runtime *runtime) {
-  return adderops::run(
-      *params, tensors->conv, *runtime, params->output, [](auto lanes, auto &call) { lanes.forward(call); },
-      &tensors->epilogue);
+  return run(*params, tensors->conv, *runtime, params->output, [&]<class T>(auto lanes, Call<T> call) {
+    const auto [scale, shift, residual] = tensors->epilogue;
+    const Epilogue<T> epilogue{static_cast<const T *>(scale), static_cast<const T *>(shift),
+                               static_cast<const T *>(residual), params->activation};
+    call.epilogue = &epilogue;
+    lanes.forward(call);
+  });
 }

@@ -62,8 +62,8 @@ __attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Strip
 template <class T> void add_every_term(const Chunk<T> &chunk, const T *weight, bool sign) {
   with_slope<HardTanh, T>(sign, [&]<class Slope>(Slope) {
     with_ports<T>([&](auto on_fma) {
-      // Only AVX-512 clamps on the adders.
-      constexpr bool kOnFma = on_fma && kVectorBytes == 64;
+      // Only the clamp of AVX-512 runs on the adders.
+      constexpr bool kOnFma = on_fma && kVectorBytes == 64 && std::is_same_v<Slope, HardTanh<T>>;
       cover<kTileRows, tile_vectors>(chunk, weight, [&](auto rows, auto vectors, const auto &...where) {
         register_tiles<Slope, kOnFma, rows, vectors>(chunk, where...);
       });
