@@ -59,9 +59,10 @@ def test_large_maps(device, threads, name, layout):
 
 @layouts
 @pytest.mark.parametrize("cpu_variant", [*IN_PROCESS, "sanitized"], indirect=True)
-def test_streamed_results_equal_those_of_a_small_batch(device, threads, layout):
-    module = adderops.GhostModule(21, 41).eval()
-    x = torch.randn(2, 21, 75, 67).contiguous(memory_format=LAYOUTS[layout])
+@pytest.mark.parametrize("channels", [41, 42])
+def test_streamed_results_equal_those_of_a_small_batch(device, threads, layout, channels):
+    module = adderops.GhostModule(21, channels).eval()
+    x = torch.randn(2, 21, 45, 67).contiguous(memory_format=LAYOUTS[layout])
 
     def run(x):
         x = x.contiguous(memory_format=LAYOUTS[layout]).requires_grad_()
@@ -69,8 +70,8 @@ def test_streamed_results_equal_those_of_a_small_batch(device, threads, layout):
         with torch.no_grad():
             return y, module(x), *torch.autograd.grad(y, x, y)
 
-    for small, large in zip(run(x), run(x.repeat(21, 1, 1, 1)), strict=True):
-        assert (large.unflatten(0, (21, 2)) == small).all()
+    for small, large in zip(run(x), run(x.repeat(34, 1, 1, 1)), strict=True):
+        assert (large.unflatten(0, (34, 2)) == small).all()
 
 
 def each_shape(check_one, *strategies):

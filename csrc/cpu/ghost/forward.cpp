@@ -157,11 +157,17 @@ void forward(const adderops_ghost &geometry, const adderops_ghost_tensors &tenso
       measure_norm(cheap, which, input, tensors.norm[which], tiling);
     cheap.pack_norm(which, tensors.norm[which]);
   }
+  auto write = write_tile<T>;
   // Planes of a few vectors would spend their time loading parameters.
-  const bool planar = !cheap.channels_last && can_sweep(cheap) && input.channel > 2 * kLanes<T>;
+  if constexpr (sizeof(T) == 4)
+    if (!cheap.channels_last && can_sweep(cheap) && input.channel > 2 * kLanes<T>) {
+      if (stream_planes(cheap, input, residual, output, runtime))
+        return;
+      write = write_planes<T>;
+    }
   const Pass<T> pass{{input, residual}, output, row_loops(cheap)};
   tiling.run(pass, [&](Tile tile, int64_t, const Maps<T> &written, Workspace<T> &space) {
-    (planar ? write_planes<T> : write_tile<T>)(cheap, input, residual, written, tile, space);
+    write(cheap, input, residual, written, tile, space);
   });
 }
 

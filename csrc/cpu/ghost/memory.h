@@ -13,6 +13,8 @@
 namespace adderops::ghost {
 
 inline constexpr int64_t kLine = 64;
+// A larger result would not stay in a last-level cache for its reader, so it is streamed past the caches.
+inline constexpr int64_t kStreamBytes = 16 << 20;
 
 // A large result is usually fresh from the system, and faulting it in 4 KiB at a time takes longer than
 // computing it. Like NumPy, ask for huge pages; the advice may be ignored.
@@ -146,7 +148,12 @@ struct Traffic {
   Drain out{};
   bool active = false;
 
-  ADDEROPS_INLINE void step() {
+#ifdef __SANITIZE_ADDRESS__
+  __attribute__((noinline)) // an instrumented copy in every loop is slow to compile
+#else
+  ADDEROPS_INLINE
+#endif
+  void step() {
     if (active) {
       in.step();
       out.step();

@@ -4,10 +4,17 @@
 #include "cpu/ghost/sweep.h"
 
 namespace adderops::ghost {
+namespace {
 
+// Whole planes are taken a few at a time, about this many bytes, so that memory sees long runs.
+constexpr int64_t kGroupBytes = 32 << 10;
+// Larger planes would not fit in L2 with their results and their successors.
+constexpr int64_t kPlaneBytes = 128 << 10;
+
+// For some of the tile's lanes. `outputs` are where the primary and the cheap channels go.
 template <class T>
-void write_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual, const Maps<T> &output,
-                  Tile tile, Workspace<T> &space) {
+void write_band(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual,
+                const Maps<T> (&outputs)[2], Tile tile, Range lanes, Workspace<T> &space) {
   using V = Vec<T>;
   using Index = Scalar<Bits<V>>;
   constexpr int kCount = kLanes<T>;
@@ -25,16 +32,16 @@ void write_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &re
   const Affine<T> firsts = cheap.first(tile.block), seconds = cheap.second(tile.block, 0);
   Traffic &traffic = space.traffic;
 
-  for (int64_t lane = 0; lane < cheap.primary(tile.block).count; ++lane) {
+  for (int64_t lane = lanes.begin; lane < lanes.end; ++lane) {
     const auto of_lane = [&](const Affine<T> &all) {
       return Affine<T>{splat(all.mean[lane]), splat(all.scale[lane]), splat(all.bias[lane])};
     };
     const auto writer = [&](int64_t channel) {
       const T *extra = residual.data ? residual.at(tile.sample, channel, start) : nullptr;
-      return [extra, to = output.at(tile.sample, channel, start)](int64_t p, int64_t count, V value)
-                 ADDEROPS_INLINED {
-                   store_first(to + p, extra ? value + load_first(extra + p, count) : value, count);
-                 };
+      return [extra, to = outputs[channel >= cheap.input[1]].at(tile.sample, channel, start)](
+                 int64_t p, int64_t count, V value) ADDEROPS_INLINED {
+        store_first(to + p, extra ? value + load_first(extra + p, count) : value, count);
+      };
     };
     const int64_t channel = tile.block * kCount + lane;
     const T *x = input.at(tile.sample, channel, start);
@@ -88,9 +95,62 @@ void write_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &re
   }
 }
 
+} // namespace
+
+template <class T>
+void write_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual, const Maps<T> &output,
+                  Tile tile, Workspace<T> &space) {
+  write_band(cheap, input, residual, {output, output}, tile, {0, cheap.primary(tile.block).count}, space);
+}
+
+template <class T>
+bool stream_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual,
+                   const Maps<T> &output, const adderops_runtime &runtime) {
+  const int64_t channels = cheap.input[1], plane = input.channel, plane_bytes = plane * sizeof(T);
+  const int64_t bytes = cheap.output[0] * cheap.output[1] * plane_bytes;
+  if (bytes < kStreamBytes || plane_bytes > kPlaneBytes || cheap.output[1] != 2 * channels)
+    return false;
+  prefer_huge_pages(output.data, bytes);
+  // A power of two, so that no group straddles two blocks.
+  const int64_t group =
+      std::bit_floor(uint64_t(std::clamp<int64_t>(kGroupBytes / plane_bytes, 1, kLanes<T>)));
+  const int64_t groups = ceil_div(channels, group), total = cheap.input[0] * groups,
+                tasks = std::min(total, 4 * runtime.threads);
+  const auto size_of = [&](int64_t index) { return std::min(group, channels - index % groups * group); };
+  const auto runs_of = [&](const Maps<T> &maps, int64_t index, int64_t halves) {
+    return runs(maps.at(index / groups, index % groups * group, 0), size_of(index) * plane, halves,
+                channels * plane);
+  };
+  parallel_tasks(runtime, runtime.threads, tasks, [&](int64_t task) {
+    Workspace<T> space(cheap);
+    Traffic &traffic = space.traffic;
+    traffic.active = true;
+    const Range own = part(total, tasks, task);
+    for (int64_t index = own.begin; index < own.end; ++index) {
+      const int64_t first = index % groups * group, size = size_of(index), lane = first % kLanes<T>;
+      const int64_t steps = 2 * size * ceil_div(plane, Traffic::kStepPixels * kLanes<T>);
+      traffic.in.clear();
+      if (index + 1 < own.end) {
+        traffic.in.add(runs_of(input, index + 1, 1));
+        if (residual.data)
+          traffic.in.add(runs_of(residual, index + 1, 2));
+      }
+      traffic.in.spread_over(steps);
+      T *buffer = space.staging[1 + index % 2].template get<T>(2 * size * plane);
+      const Maps<T> outputs[2] = {{buffer, 0, plane, 1, -first * plane},
+                                  {buffer, 0, plane, 1, (size - channels - first) * plane}};
+      write_band(cheap, input, residual, outputs, {index / groups, first / kLanes<T>, {0, cheap.input[2]}},
+                 {lane, lane + size}, space);
+      traffic.out.start(buffer, runs_of(output, index, 2), steps);
+    }
+    traffic.out.finish();
+  });
+  return true;
+}
+
 template void write_planes(const Cheap<float> &, const Maps<float> &, const Maps<float> &,
                            const Maps<float> &, Tile, Workspace<float> &);
-template void write_planes(const Cheap<double> &, const Maps<double> &, const Maps<double> &,
-                           const Maps<double> &, Tile, Workspace<double> &);
+template bool stream_planes(const Cheap<float> &, const Maps<float> &, const Maps<float> &,
+                            const Maps<float> &, const adderops_runtime &);
 
 } // namespace adderops::ghost

@@ -10,9 +10,10 @@ namespace adderops::ghost {
 // Three sums for each row, beside nine taps and two norms. With 16 registers those come from L1.
 inline constexpr int kSweepRows = kRegisters == 32 ? 4 : 3;
 
-template <class T> bool can_sweep(const Cheap<T> &cheap) {
-  return cheap.keep && cheap.multiplier == 1 && cheap.kernel[0] == 3 && cheap.kernel[1] == 3 &&
-         cheap.activation <= ADDEROPS_RELU6;
+// Leaving float64 to the window halves the time these kernels take to compile.
+template <class T> ADDEROPS_INLINE bool can_sweep(const Cheap<T> &cheap) {
+  return sizeof(T) == 4 && cheap.keep && cheap.multiplier == 1 && cheap.kernel[0] == 3 &&
+         cheap.kernel[1] == 3 && cheap.activation <= ADDEROPS_RELU6;
 }
 
 // How many times the making of an output row steps through about its width.
@@ -84,6 +85,11 @@ ADDEROPS_INLINE void sweep(const Cheap<T> &cheap, int64_t block, const Strip<T> 
 template <class T>
 void write_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual, const Maps<T> &output,
                   Tile tile, Workspace<T> &space);
+
+// The whole of a large output of that kind, by whole planes. Returns false if the shape does not suit it.
+template <class T>
+bool stream_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual,
+                   const Maps<T> &output, const adderops_runtime &runtime);
 
 inline constexpr auto kIgnore = [](auto...) {};
 

@@ -21,8 +21,6 @@ template <class T> class Tiling {
   static constexpr int64_t kThreadBytes = 128 << 10;
   // So that a slow core holds up the others little.
   static constexpr int64_t kSlicesPerThread = 4;
-  // A larger result would not stay in a last-level cache for its reader, so it is streamed past the caches.
-  static constexpr int64_t kStreamBytes = 16 << 20;
 
 public:
   // Over the rows of maps of this size. With a `depth`, the input is first convolved from that many channels.
