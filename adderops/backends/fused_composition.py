@@ -24,7 +24,7 @@ class FusedComposition:
         out: Tensor,
     ) -> None:
         wide = out if out.dtype == weight.dtype else torch.empty_like(out, dtype=weight.dtype)
-        self._kernels.forward(input, weight, bias, geometry, False, wide)
+        self._kernels.forward(input, weight, bias, geometry, wide)
         torch.addcmul(shift.view(-1, 1, 1), wide, scale.view(-1, 1, 1), out=wide)
         if residual is not None:
             wide += residual
