@@ -1,2 +1,3 @@
 # For type checkers in a checkout, where this package is still the top-level kernels/.
 from kernels import adder as adder
+from kernels import ghost as ghost

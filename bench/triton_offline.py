@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from adderops.backends.interface import ConvGeometry
-from adderops.backends.triton import adder_conv
+from adderops.backends.triton import adder_conv, fused_adder_conv
 from bench import sass
 
 
@@ -65,8 +65,9 @@ def launch_adder(
     layout: torch.memory_format = torch.contiguous_format,
     sign: bool = False,
     bias: bool = False,
+    activation: str = "relu",
 ) -> None:
-    """Runs one pass of a padded 3x3 layer on meta tensors: forward, input_grad or weight_grad."""
+    """Runs one pass of a padded 3x3 layer on meta tensors: forward, fused, input_grad or weight_grad."""
     wide = torch.promote_types(dtype, torch.float32)
 
     def empty(*shape: int, dtype: torch.dtype = wide) -> torch.Tensor:
@@ -79,6 +80,9 @@ def launch_adder(
         adder_conv.forward(
             input, weight, weight.new_empty(channels) if bias else None, geometry, False, output
         )
+    elif name == "fused":
+        vector, output = weight.new_empty(channels), output.to(dtype)
+        fused_adder_conv.forward(input, weight, vector, vector, vector, output, activation, geometry, output)
     else:
         result = input if name == "input_grad" else weight
         getattr(adder_conv, name)(output, input, weight, geometry, sign, result)
@@ -89,11 +93,13 @@ def adder_rows() -> list[sass.Row]:
     rows = []
     for label, name, sign, term, limit in (
         ("forward", "forward", False, sass.ABSOLUTE, sass.LIMIT),
+        ("fused forward", "fused", False, sass.ABSOLUTE, sass.LIMIT),
         ("input gradient", "input_grad", False, sass.SATURATE, sass.LIMIT),
         ("sign input gradient", "input_grad", True, sass.SATURATE, sass.LIMIT + 1),
         ("sign weight gradient", "weight_grad", True, sass.MULTIPLY_ADD, 5.5),
     ):
         with compiling(90) as launched:
             launch_adder(name, sign=sign)
-        rows.append(disassemble(launched[-1]).row(f"triton {label}", term, limit))
+        main = [each for each in launched if each.name != "_gather"][-1]
+        rows.append(disassemble(main).row(f"triton {label}", term, limit))
     return rows

@@ -1,5 +1,6 @@
 """What only a GPU can show, for both of its backends."""
 
+import contextlib
 import copy
 import dataclasses
 import fcntl
@@ -10,9 +11,13 @@ import torch
 
 import adderops
 import formula
+import ghost_suite
+from adderops import backends
 from adderops.functional import adder_conv2d
+from adderops.ops.ghost import ghost
 from backend_suite import LAYOUTS, SMALL, check, in_layout, over
 from formula import Case, relative_error
+from ghost_program_suite import block
 from placements import on_gpu_backends
 
 pytestmark = on_gpu_backends
@@ -68,6 +73,15 @@ def training_step(model, input, target):
     return step
 
 
+@contextlib.contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def captured(function):
     """A graph of the function and its result, after one run that compiles and loads the kernels."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -113,11 +127,8 @@ def test_training_step_never_waits_for_the_gpu(device):
     )
     step()
     before = model[0].weight.detach().clone()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     adaptive_step = 0.01 * 0.2 * before.numel() ** 0.5
     assert (model[0].weight - before).norm().item() == pytest.approx(adaptive_step, rel=1e-3)
 
@@ -228,3 +239,100 @@ def test_more_than_2_to_the_31_elements_and_65535_blocks(device, batch, height, 
     of_zeros = bias.double() - weight.double().abs().sum((1, 2, 3))
     for extreme in output.amin((0, 2, 3)), output.amax((0, 2, 3)):
         assert relative_error(extreme, of_zeros) <= formula.OUTPUT_TOLERANCE
+
+
+GHOSTS = {name: ghost_suite.CASES[name] for name in ("training", "folded", "primary", "strided_5")}
+# Enough strips for several turns of a whole GPU. SiLU has no kink for rounding to cross.
+GHOST_LAYERS = {
+    "wide-maps": ghost_suite.Case((48, 8, 112, 112), activation="silu", residual=True),
+    "many-channels": ghost_suite.Case((64, 480, 7, 7), activation="silu"),
+    "strided": dataclasses.replace(ghost_suite.DEPTHWISE, shape=(16, 72, 56, 56), stride=2, kernel=(5, 5)),
+}
+
+
+def ghost_passes(case, tensors):
+    """The output and the input's gradient, left on the device."""
+    input = tensors[0].detach().requires_grad_()
+    form = case.output_shape[1], case.stride, case.keep, case.activation, backends.chosen()
+    output = ghost(input, *tensors[1:-1], *form)[0]
+    return output.detach(), *torch.autograd.grad(output, input, tensors[-1])
+
+
+def ghost_operands(case, device):
+    """Operands on the device whose input is still zero, its values, and the formula's results for those."""
+    tensors = case.tensors()
+    wanted = ghost_suite.expected(case, tensors)
+    input, *rest = (each.to(device) if isinstance(each, torch.Tensor) else each for each in tensors)
+    return (torch.zeros_like(input), *rest), input, (wanted["output"], wanted["input grad"])
+
+
+@over("case", GHOSTS)
+def test_ghost_runs_on_the_current_stream(device, case):
+    operands, input, wanted = ghost_operands(case, device)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        ghost_passes(case, operands)
+        torch.cuda._sleep(200_000_000)
+        operands[0].copy_(input)
+        results = ghost_passes(case, operands)
+    torch.cuda.synchronize()
+    assert_within(results, wanted, TOLERANCES[:2])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_ghost_runs_on_the_tensors_device(device):
+    with torch.cuda.device(0):
+        ghost_suite.check(GHOSTS["training"], "cuda:1")
+
+
+@over("case", GHOSTS)
+def test_ghost_graph_replays_on_new_values(device, case):
+    operands, input, wanted = ghost_operands(case, device)
+    graph, results = captured(lambda: ghost_passes(case, operands))
+    operands[0].copy_(input)
+    graph.replay()
+    assert_within(results, wanted, TOLERANCES[:2])
+
+
+def test_ghost_training_step_never_waits_for_the_gpu(device):
+    model = block().to(device).train()
+    batch = torch.randn(8, 6, 9, 9, device=device), torch.randn(8, 10, 5, 5, device=device)
+    step, norm = training_step(model, *batch), model.ghost1.cheap_operation[1]
+    step()
+    before = norm.running_mean.clone()
+    with never_waiting():
+        step()
+    assert not torch.equal(norm.running_mean, before)
+
+
+def test_fused_ghost_never_waits_and_replays(device):
+    model, values = block(mode="attn"), torch.randn(3, 6, 9, 7)
+    fused, input = adderops.fuse(model).to(device), torch.zeros_like(values, device=device)
+    graph, result = captured(lambda: fused(input))
+    input.copy_(values)
+    with never_waiting():
+        graph.replay()
+        eager = fused(input)
+    with adderops.use_backend("reference"), torch.no_grad():
+        wanted = model.double()(values.double())
+    assert_within((result, eager), (wanted, wanted), TOLERANCES[:1] * 2)
+
+
+@ghost_suite.layouts
+@over("case", GHOST_LAYERS)
+def test_realistic_ghost_layers(device, case, layout):
+    ghost_suite.check(dataclasses.replace(case, layout=layout), device)
+
+
+@pytest.mark.usefixtures("most_of_the_memory")
+@ghost_suite.layouts
+def test_ghost_on_more_than_2_to_the_31_elements(device, layout):
+    """Repeating a batch changes neither its statistics nor any sample's results."""
+    case, repeats = ghost_suite.Case((2, 8, 32, 32), activation="silu", layout=layout), 70_000
+    (_, *parameters, grad), input, wanted = ghost_operands(case, device)
+    input, grad = (
+        each.repeat(repeats, 1, 1, 1).contiguous(memory_format=LAYOUTS[layout]) for each in (input, grad)
+    )
+    results = ghost_passes(case, (input, *parameters, grad))
+    for samples in slice(2), slice(-2, None):
+        assert_within([each[samples] for each in results], wanted, (1e-4, 1e-4))

@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
+import torch
 
 import placements
 
@@ -19,13 +20,31 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # conftest.py sets it w
 marks = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.*") if INTERPRETED else pytest.mark.gpu
 
 
+def _narrowed(value, dtype):
+    """The interpreter's cast, but to the nearest bfloat16 as on a GPU. Its own truncates."""
+    from triton.runtime import interpreter
+
+    if not dtype.scalar.is_bf16():
+        return interpreter.interpreter_builder.cast_impl(value, dtype)
+    bits = torch.tensor(value.data).bfloat16().view(torch.uint16)
+    return interpreter.TensorHandle(bits.numpy(), dtype.scalar)
+
+
 @pytest.fixture
 def device(monkeypatch):
     if INTERPRETED:
-        from triton.runtime.interpreter import interpreter_builder as builder
+        from triton.runtime import interpreter
 
+        builder = interpreter.interpreter_builder
         # Half the interpreter's time would go to overflow assertions, which only its debug mode evaluates.
         monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        # It also patches triton.language anew for each call of a kernel's helpers, after the launch has.
+        monkeypatch.setattr(
+            interpreter.InterpretedFunction,
+            "__call__",
+            lambda self, *args, **more: self.rewrite()(*args, **more),
+        )
+        monkeypatch.setattr(builder, "create_fp_trunc", _narrowed)
     with placements.placed("triton") as gpu:
         yield "cpu" if INTERPRETED else gpu
 

@@ -3,15 +3,18 @@
 from torch import Tensor
 
 from . import direct, plan, tiled
+from .epilogue import Epilogue
 from .plan import Conv
 from .sign_weight_grad import sign_weight_grad
 
-__all__ = ["Conv", "forward", "input_grad", "sign_weight_grad"]
+__all__ = ["Conv", "Epilogue", "forward", "input_grad", "sign_weight_grad"]
 
 
-def forward(input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, out: Tensor) -> None:
+def forward(
+    input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, after: Epilogue, out: Tensor
+) -> None:
     path = tiled if plan.tiles_pay(conv, weight.dtype, conv.group_in, conv.group_out) else direct
-    path.forward(input, weight, bias, conv, out)
+    path.forward(input, weight, bias, conv, after, out)
 
 
 def input_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bool, out: Tensor) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .. import flat
 from ..launch import ceil_div, index_type, kernel
-from . import plan
+from . import epilogue, plan
+from .epilogue import Epilogue
 from .plan import Conv
 
 THREADS = tl.constexpr(plan.THREADS)
@@ -37,11 +38,11 @@ def _place(batch, outer, inner, height, width, INDEX: tl.constexpr):
 
 @kernel("group_in", "group_out")
 def _forward(
-    input, weight, bias, out,
+    input, weight, bias, scale, shift, residual, out,
     input_n, input_c, input_h, input_w, weight_k, weight_c, weight_h, weight_w, out_n, out_c, out_h, out_w,
     batch, outer, inner, group_in, group_out, height, width, out_height, out_width,
     stride_h, stride_w, top, left, dilation_h, dilation_w,
-    KERNEL_H: tl.constexpr, KERNEL_W: tl.constexpr, INDEX: tl.constexpr,
+    KERNEL_H: tl.constexpr, KERNEL_W: tl.constexpr, ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     image, channel, row, column, exists = _place(batch, outer, inner, out_height, out_width, INDEX)
     dtype = weight.dtype.element_ty
@@ -69,7 +70,10 @@ def _forward(
 
     if bias is not None:
         sums += tl.load(bias + channel)
-    flat.store(out + (image * out_n + channel * out_c + row * out_h + column * out_w), sums, exists)
+    at = image * out_n + channel * out_c + row * out_h + column * out_w
+    if scale is not None:
+        sums = epilogue.apply(sums, scale, shift, residual, channel, at, 0, exists, ACTIVATION)
+    flat.store(out + at, sums, exists)
 
 
 @kernel("group_in", "group_out")
@@ -118,16 +122,19 @@ def _input_grad(
     flat.store(out + at, sums, exists)
 
 
-def forward(input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, out: Tensor) -> None:
+def forward(
+    input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, after: Epilogue, out: Tensor
+) -> None:
     if conv.is_one_row:
         conv, input, weight, out = conv.transposed(), input.mT, weight.mT, out.mT
     grid, order = _threads(out)
     _forward[grid](
-        input, weight, bias, out,
+        input, weight, bias, *after[:3], out,
         *input.stride(), *weight.stride(), *out.stride(),
         *order, conv.group_in, conv.group_out, *conv.size, *conv.out_size,
         *conv.stride, *conv.padding, *conv.dilation,
-        *conv.kernel, index_type(input.numel(), weight.numel(), out.numel(), conv.max_coordinate),
+        *conv.kernel, after.activation,
+        index_type(input.numel(), weight.numel(), out.numel(), conv.max_coordinate),
     )  # fmt: skip
 
 

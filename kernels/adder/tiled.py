@@ -19,7 +19,8 @@ from torch import Tensor
 
 from .. import flat
 from ..launch import ceil_div, index_type, kernel, multiprocessors
-from . import pack, plan
+from . import epilogue, pack, plan
+from .epilogue import Epilogue
 from .pack import PANEL_LANES, PANEL_STEP, TILE, half_toward_negative
 from .plan import Conv
 
@@ -61,12 +62,12 @@ def _panel(filters, step, lane):
 
 @kernel("inputs", "filters")
 def _forward(
-    inputs, filters, bias, out,
+    inputs, filters, bias, scale, shift, residual, out, parts,
     out_split, out_n, out_c, out_h, out_w,
     groups, channels, quads, pixels, height, width, rows, columns, plane,
     kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w,
     channel_lanes, pixel_tiles, channel_tiles, run, channels_last,
-    INDEX: tl.constexpr,
+    ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     product, pixel, channel, panel, lane = _place(
         tl.program_id(0).to(INDEX), groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
@@ -101,8 +102,19 @@ def _forward(
     sums = -sums
     if bias is not None:
         sums += flat.load(bias + group * channels + channel, (channel < channels) & (split == 0))
-    at = out + (split * out_split + image * out_n + row * out_h + column * out_w)
-    flat.store(at + (group * channels + channel) * out_c, sums, (pixel < pixels) & (channel < channels))
+    exists = (pixel < pixels) & (channel < channels)
+    pixel_at = split * out_split + image * out_n + row * out_h + column * out_w
+    channel_at = (group * channels + channel) * out_c
+    # A run-time choice, so that a batch size does not change the binary.
+    if scale is None or run < quads:
+        flat.store(parts + pixel_at + channel_at, sums, exists)
+    else:
+        # Clamped places need no mask.
+        channel = group * channels + tl.minimum(channel, channels - 1)
+        sums = epilogue.apply(
+            sums, scale, shift, residual, channel, pixel_at, channel * out_c, None, ACTIVATION
+        )
+        flat.store(out + pixel_at + channel_at, sums, exists)
 
 
 @triton.jit
@@ -231,12 +243,17 @@ def _input_grad(
         flat.store(out + pixel_at + clamped * input_c, sums, exists)
 
 
-def forward(input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, out: Tensor) -> None:
+def forward(
+    input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, after: Epilogue, out: Tensor
+) -> None:
     if conv.taps == 1 and conv.padding == (0, 0) and conv.stride != (1, 1):
         input = input[:, :, :: conv.stride[0], :: conv.stride[1]]
         conv = conv._replace(stride=(1, 1))
     quads, size = ceil_div(conv.group_in, plan.QUAD), conv.reach
-    for x, y in _passes(conv.groups * quads * math.prod(size), input, out):
+    fused = after.scale is not None
+    residuals = () if after.residual is None else (after.residual,)
+    for x, y, *residual in _passes(conv.groups * quads * math.prod(size), input, out, *residuals):
+        after = after._replace(residual=residual[0]) if residual else after
         pixels = len(x) * math.prod(conv.out_size)
         tiling = plan.tiling(
             pixels, conv.group_out, conv.groups, quads, plan.QUAD * conv.taps, multiprocessors(out.device)
@@ -245,14 +262,17 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, out:
         filters = pack.filters(weight, conv, tiling, quads, transposed=False, scale=False)
         parts = _parts(y, tiling)
         _forward[(tiling.splits * conv.groups * tiling.pixel_tiles * tiling.channel_tiles,)](
-            inputs, filters, bias, parts,
+            inputs, filters, bias, *after[:3], y, inputs if parts is y and fused else parts,
             y.numel(), *y.stride(),
             conv.groups, conv.group_out, quads, pixels, *conv.out_size, *size, len(x) * math.prod(size),
             *conv.kernel, *conv.stride, *conv.dilation,
             *tiling[:3], tiling.steps, int(y.stride(1) == 1),
-            index_type(inputs.numel(), filters.numel(), parts.numel()),
+            after.activation, index_type(inputs.numel(), filters.numel(), parts.numel()),
         )  # fmt: skip
-        _gather(parts, y)
+        if fused and parts is not y:
+            epilogue.gather(parts, after, y)
+        else:
+            _gather(parts, y)
 
 
 def input_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bool, out: Tensor) -> None:

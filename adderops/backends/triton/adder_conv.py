@@ -10,7 +10,7 @@ from adderops.kernels import adder
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, out: Tensor) -> None:
     with torch.cuda.device_of(input):
-        adder.forward(input, weight, bias, _conv(input, weight, out, geometry), out)
+        adder.forward(input, weight, bias, _conv(input, weight, out, geometry), adder.Epilogue(), out)
 
 
 def input_grad(

@@ -1,0 +1,6 @@
+"""The Ghost operator, and gates. Each entry point fills `out`, on the current device and stream."""
+
+from .gate import gate
+from .passes import backward, forward
+
+__all__ = ["backward", "forward", "gate"]
