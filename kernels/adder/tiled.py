@@ -60,6 +60,16 @@ def _panel(filters, step, lane):
     return filters + flat.rows(step * (PANEL_STEP // 4) + lane, shape) * 4, slots
 
 
+@triton.jit
+def _quarters(tile):
+    """Each thread's pixels, in four groups."""
+    tile = tl.permute(tl.reshape(tile, (2, 2, TILE // 4, tile.shape[1], THREADS)), (2, 3, 4, 0, 1))
+    even, odd = tl.split(tile)
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
 @kernel("inputs", "filters")
 def _forward(
     inputs, filters, bias, scale, shift, residual, out, parts,
@@ -102,19 +112,22 @@ def _forward(
     sums = -sums
     if bias is not None:
         sums += flat.load(bias + group * channels + channel, (channel < channels) & (split == 0))
-    exists = (pixel < pixels) & (channel < channels)
+    uncut = channel < channels
     pixel_at = split * out_split + image * out_n + row * out_h + column * out_w
-    channel_at = (group * channels + channel) * out_c
+    # Clamped, as the pixels are, so that the epilogue's loads need no mask.
+    channel = group * channels + tl.minimum(channel, channels - 1)
+    channel_at = channel * out_c
     # A run-time choice, so that a batch size does not change the binary.
     if scale is None or run < quads:
-        flat.store(parts + pixel_at + channel_at, sums, exists)
+        flat.store(parts + pixel_at + channel_at, sums, (pixel < pixels) & uncut)
     else:
-        # Clamped places need no mask.
-        channel = group * channels + tl.minimum(channel, channels - 1)
-        sums = epilogue.apply(
-            sums, scale, shift, residual, channel, pixel_at, channel * out_c, None, ACTIVATION
-        )
-        flat.store(out + pixel_at + channel_at, sums, exists)
+        # A few pixels at a time, since a whole tile of the residual and its addresses would spill.
+        sums_of, at_of, exists_of = _quarters(sums), _quarters(pixel_at), _quarters(pixel < pixels)
+        for k in tl.static_range(4):
+            y = epilogue.apply(
+                sums_of[k], scale, shift, residual, channel, at_of[k], channel_at, None, ACTIVATION
+            )
+            flat.store(out + at_of[k] + channel_at, y, exists_of[k] & uncut)
 
 
 @triton.jit
