@@ -77,9 +77,7 @@ def launch_adder(
     output = empty(batch, channels, *[(size - 1) // stride + 1] * 2)
     geometry = ConvGeometry((stride, stride), (1, 1, 1, 1), (1, 1), groups)
     if name == "forward":
-        adder_conv.forward(
-            input, weight, weight.new_empty(channels) if bias else None, geometry, False, output
-        )
+        adder_conv.forward(input, weight, weight.new_empty(channels) if bias else None, geometry, output)
     elif name == "fused":
         vector, output = weight.new_empty(channels), output.to(dtype)
         fused_adder_conv.forward(input, weight, vector, vector, vector, output, activation, geometry, output)

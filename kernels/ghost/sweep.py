@@ -84,7 +84,9 @@ def sweep(
         count = batch.to(dtype) * out_height.to(dtype) * out_width.to(dtype)
         slope, level = a * inverse / count, b / count
 
-    totals = (zero,) * (sums.MOMENTS.value if PASS == MOMENTS else 2 if PASS == SUMS else TAPS)
+    totals = ()
+    for _sum in tl.static_range(sums.MOMENTS if PASS == MOMENTS else 2 if PASS == SUMS else TAPS):
+        totals += (zero,)
     bands = (out_height - 1) // run + 1
     for start in range(part * slots, batch.to(INDEX) * bands * out_width, parts * slots):
         image, row, column, end = walk.strip(start + team[0], live, batch, bands, out_height, out_width, run)
