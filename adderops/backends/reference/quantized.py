@@ -43,5 +43,5 @@ def forward(
 ) -> None:
     input, geometry = padded_levels(input, grid, geometry)
     negated = torch.empty_like(out, dtype=torch.int32)
-    adder_conv.forward(input.int(), weight.int(), None, geometry, True, negated)
+    adder_conv.forward(input.int(), weight.int(), None, geometry, negated)
     out.copy_(-negated if affine is None else finish(-negated, grid, affine, residual, activation))
