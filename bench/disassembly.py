@@ -5,10 +5,15 @@ Needs no GPU. Exits with 1 if a kernel spills or passes its limit.
 
 import sys
 
-from bench import cuda_offline, sass, triton_ghost_offline, triton_offline
+from bench import cuda_offline, quantized_offline, sass, triton_ghost_offline, triton_offline
 
 # Each gives the rows of one family of kernels.
-SOURCES = (triton_offline.adder_rows, triton_ghost_offline.ghost_rows, cuda_offline.adder_rows)
+SOURCES = (
+    triton_offline.adder_rows,
+    triton_ghost_offline.ghost_rows,
+    cuda_offline.adder_rows,
+    quantized_offline.triton_rows,
+)
 
 
 def table(rows: list[sass.Row]) -> str:

@@ -213,12 +213,8 @@ typedef const char *adderops_ghost_program_fn(const adderops_ghost_program *,
 ADDEROPS_API adderops_ghost_program_fn adderops_ghost_program_pack;
 ADDEROPS_API adderops_ghost_program_fn adderops_ghost_program_run;
 
-/* Quantized adder convolution, which adderops/backends/quantized_interface.py defines. */
-
-typedef struct {
-  adderops_conv conv; /* its dtype is that of the input, the residual and a scaled output */
-  int64_t activation;
-} adderops_quantized;
+/* Quantized adder convolution, which adderops/backends/quantized_interface.py defines. The dtype is that of
+ * the input, the residual and a scaled output. */
 
 typedef struct {
   const uint8_t *weight;
@@ -240,7 +236,7 @@ typedef struct {
 /* A chain of layers, whose maps are float32 and share one memory format. CPU only. */
 
 typedef struct {
-  adderops_quantized layer;         /* the call sets its batch size */
+  adderops_conv layer;              /* the call sets its batch size */
   int64_t source, residual, target; /* each an adderops_place */
 } adderops_quantized_step;
 
@@ -259,11 +255,10 @@ typedef struct {
 ADDEROPS_API const char *adderops_quantized_chain_run(const adderops_quantized_chain *,
                                                       const adderops_quantized_chain_tensors *,
                                                       const adderops_runtime *);
-ADDEROPS_API const char *adderops_quantized_pack(const adderops_quantized *,
+ADDEROPS_API const char *adderops_quantized_pack(const adderops_conv *,
                                                  const adderops_quantized_pack_tensors *,
                                                  const adderops_runtime *);
-ADDEROPS_API const char *adderops_quantized_forward(const adderops_quantized *,
-                                                    const adderops_quantized_tensors *,
+ADDEROPS_API const char *adderops_quantized_forward(const adderops_conv *, const adderops_quantized_tensors *,
                                                     const adderops_runtime *);
 
 #ifdef __cplusplus

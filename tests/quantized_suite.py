@@ -86,7 +86,7 @@ def check_finished(case, device, input, weight, activation="relu", with_residual
 
 class QuantizedSuite:
     examples = 40  # random geometries; slow backends lower it
-    cases = tuple(CASES)
+    cases, layers = tuple(CASES), formula.cases()
 
     @over("layout", LAYOUTS)
     def test_sums_are_exact(self, device, layout):
@@ -96,7 +96,7 @@ class QuantizedSuite:
     def test_random_layers(self, device):
         @settings(max_examples=self.examples, suppress_health_check=list(HealthCheck))
         @given(
-            formula.cases(),
+            self.layers,
             *[st.sampled_from(list(LAYOUTS.values()))] * 2,
             st.integers(4, 8),
             st.integers(-9, 40),

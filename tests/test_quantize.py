@@ -50,10 +50,13 @@ def settled(model, *inputs):
     return model.eval()
 
 
+def blocks():
+    return [BasicBlock(*sizes, "adder") for sizes in ((5, 5, 1), (5, 18, 2), (18, 18, 1))]
+
+
 def stage(layout=torch.contiguous_format):
     x = torch.randn(7, 5, 9, 8).contiguous(memory_format=layout)
-    blocks = [BasicBlock(*sizes, "adder") for sizes in ((5, 5, 1), (5, 18, 2), (18, 18, 1))]
-    return settled(nn.Sequential(*blocks), x), x
+    return settled(nn.Sequential(*blocks()), x), x
 
 
 def quantized_layers(model):
@@ -111,6 +114,13 @@ def test_scales_offsets_and_weights_beyond_the_range(scale, offset, weight_scale
     assert error(quantize(model, [x]), model, x) < 0.03
 
 
+@over("layout", LAYOUTS)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_outputs_keep_their_layout(layout, channels):
+    layer, x = AdderConv2d(channels, 4, 3).to(memory_format=layout).eval(), torch.randn(2, channels, 6, 6)
+    assert quantize(layer, x)(x).stride() == layer(x).stride()
+
+
 def test_padding_keeps_zero_in_range():
     layer, x = AdderConv2d(3, 4, 3, padding=1).eval(), torch.rand(8, 3, 6, 6) + 2
     result = quantize(layer, [x], bits=6)
@@ -130,17 +140,17 @@ class Branches(nn.Module):
         self.used, self.unused, self.constant = (AdderLinear(6, 3) for _ in range(3))
 
     def forward(self, x, y, both=False):
-        output = self.used(x) + self.constant(y * 0) + self.used.weight.sum()
+        output = self.used(x) + self.constant(y) + self.used.weight.sum()
         return output + self.unused(x) if both else output
 
 
-def test_layers_without_a_range_stay_in_floating_point():
-    model, (x, y) = Branches().eval(), torch.randn(2, 100, 6)
+def test_layers_without_a_range():
+    model, (x, y) = Branches().eval(), torch.rand(2, 100, 6)
     with pytest.warns(
-        UserWarning, match=r"unused.fused0 \(never reached\), constant.fused0 \(its input was constant"
+        UserWarning, match=r"never reached.*: unused.fused0;.*constant input.*: constant.fused0$"
     ):
-        result = quantize(model, [(x, y, torch.zeros(100))])
-    assert quantized_layers(result) == [result.used.fused0]
+        result = quantize(model, [(x, 0 * y, torch.zeros(100))])
+    assert quantized_layers(result) == [result.used.fused0, result.constant.fused0]
     assert error(result, model, x, y, True) < 0.02
 
 
@@ -226,8 +236,8 @@ class TestChains:
 
     @over("layout", LAYOUTS)
     def test_same_bits(self, cpu_variant, threads, calls, layout):  # noqa: F811
-        model, x = stage(layout)
         with adderops.use_backend("reference"):
+            model, x = stage(layout)
             model = quantize(model, x, bits=6)
         expected = model(x)
         for count in (1, 3, 8):
@@ -275,7 +285,9 @@ class TestChains:
 
 def test_saved_state_loads_on_another_instruction_set(tmp_path):
     model, x = stage()
-    saved, other = quantize(model, x, bits=5), quantize(model, x * 2)
+    saved = quantize(model, x, bits=5)
+    with pytest.warns(UserWarning, match="constant input"):  # fresh norms leave nothing above 0
+        other = quantize(nn.Sequential(*blocks()).eval(), x)
     expected = [saved(x), other(x), other(x)][0]
     file = io.BytesIO()
     torch.save(saved.state_dict(), file)

@@ -9,12 +9,13 @@
 Every backend gives the same sums, bit for bit.
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from adderops.backends.interface import ConvGeometry
 
@@ -44,14 +45,28 @@ class QuantizedKernels(Protocol):
         """
 
 
-_packed = WeakIdKeyDictionary()
+def padded_taps(weight: Tensor, unit: int) -> Tensor:
+    """As contiguous (out_channels, kH, kW, channels), with each tap padded and aligned to `unit` bytes.
+
+    For GPUs, where nothing is kept between calls: a CUDA graph would go on using what it had captured.
+    """
+    taps = weight.permute(0, 2, 3, 1)
+    if missing := -taps.shape[3] % unit:
+        return F.pad(taps, (0, missing)).contiguous()
+    return taps.clone(memory_format=torch.contiguous_format) if taps.data_ptr() % unit else taps.contiguous()
+
+
+# By the weight's id: a weak dictionary of tensors costs as much as a small layer's arithmetic.
+_packed: dict[int, tuple[Any, Any, Tensor]] = {}
 
 
 def packed(weight: Tensor, form: Hashable, pack: Callable[[], Tensor]) -> Tensor:
     """`pack()`, kept for as long as the weight lives and stays as it is, and `form` too."""
     counted = not weight.is_inference()  # such a tensor counts no changes, so a copy must show them
     state = form, weight.data_ptr(), counted and weight._version
-    known = _packed.get(weight)
+    known = _packed.get(id(weight))
     if known is None or known[0] != state or not (counted or torch.equal(known[1], weight)):
-        known = _packed[weight] = state, None if counted else weight.clone(), pack()
+        if known is None:
+            weakref.finalize(weight, _packed.pop, id(weight), None)
+        known = _packed[id(weight)] = state, None if counted else weight.clone(), pack()
     return known[2]

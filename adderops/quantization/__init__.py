@@ -36,22 +36,30 @@ def quantize(model: nn.Module, batches: Iterable[Any], bits: int = 8) -> nn.Modu
             raise ValueError(
                 "the model has no adder layer to quantize. Others' layers count if accelerate knows them"
             )
-        left = {
-            name: "of a kind that quantize does not know"
-            for name, each in model.named_modules()
-            if isinstance(each, AdderLayer)
-        }
-        for name, seen in calibration.observe(model, layers, batches).items():
-            if not seen.low < seen.high:
-                left[name] = "its input was constant" if seen.low == seen.high else "never reached"
-                continue
-            QuantizedAdder.adopt(layers[name], *grids.fit(name, layers[name], seen, bits))
-            if not seen.weight_was_read:
-                del layers[name].weight
-        listing = ", ".join(f"{name} ({reason})" for name, reason in left.items())
-        if layers.keys() <= left.keys():
-            raise ValueError(f"the batches calibrated no adder layer: {listing}")
-        if left:
-            warnings.warn(f"these adder layers stay in floating point: {listing}", stacklevel=2)
+        observations = calibration.observe(model, layers, batches)
+        _report(model, observations)
+        for name, seen in observations.items():
+            if seen.reached:
+                QuantizedAdder.adopt(layers[name], *grids.fit(name, layers[name], seen, bits))
+                if not seen.weight_was_read:
+                    del layers[name].weight
         structure.chain_sequences(model)
     return model
+
+
+def _report(model: nn.Module, observations: dict[str, calibration.Observation]) -> None:
+    missed = [name for name, seen in observations.items() if not seen.reached]
+    constant = [name for name, seen in observations.items() if seen.low == seen.high]
+    unknown = [name for name, each in model.named_modules() if isinstance(each, AdderLayer)]
+    findings = {
+        "never reached, so left in floating point": missed,
+        "with a constant input, so given the range of their weights": constant,
+        "with a forward of their own, so left in floating point": unknown,
+    }
+    text = "; ".join(f"layers {what}: {', '.join(names)}" for what, names in findings.items() if names)
+    if len(missed) + len(constant) == len(observations):
+        raise ValueError(
+            "the batches calibrated no adder layer: each was never reached or had a constant input"
+        )
+    if text:
+        warnings.warn(f"quantize found adder {text}", stacklevel=3)

@@ -25,6 +25,10 @@ class Observation:
         self._keys = torch.empty(0, device="cpu")  # random; the windows with the largest are kept
         self._generator = torch.Generator().manual_seed(0)
 
+    @property
+    def reached(self) -> bool:
+        return self.low <= self.high
+
     def add(self, layer: FusedAdder, maps: Tensor, output_size: torch.Size) -> None:
         low, high = (each.item() for each in maps.float().aminmax())
         if not (math.isfinite(low) and math.isfinite(high)):

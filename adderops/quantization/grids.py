@@ -38,7 +38,7 @@ def fit(name: str, layer: FusedAdder, seen: Observation, bits: int) -> Fit:
         raise ValueError(f"{name} cannot be quantized: its weight or its output holds NaN or infinity")
     options = (1, 1), (0, 0, 0, 0), (1, 1), layer.groups, "identity", backends.chosen()
     tried: list[tuple[float, Tensor, Tensor]] = []
-    for low, high in _ranges(seen, padded=any(layer.padding)):
+    for low, high in _ranges(seen, weight, padded=any(layer.padding)):
         grid = _grid(low, high, bits).to(weight.device)
         sums = quantized.forward((seen.windows, levels(weight, grid).byte(), grid, *[None] * 4), options)
         lost = exact - sums.flatten(1) / grid[0]
@@ -48,11 +48,17 @@ def fit(name: str, layer: FusedAdder, seen: Observation, bits: int) -> Fit:
         if error > _HOPELESS * (least := min(each[0] for each in tried)):
             break
     _, grid, remainder = next((each for each in tried if each[0] <= _TOLERATED * least), tried[0])
-    return Fit(levels(weight, grid).byte(), grid, remainder)
+    # The weight's strides decide the output's layout, even where it has one channel and either would do.
+    like = layer.weight if layer.axes == 2 else weight
+    return Fit(torch.empty_like(like, dtype=torch.uint8).copy_(levels(weight, grid)), grid, remainder)
 
 
-def _ranges(seen: Observation, padded: bool) -> Iterator[tuple[float, float]]:
+def _ranges(seen: Observation, weight: Tensor, padded: bool) -> Iterator[tuple[float, float]]:
     """All that was seen, then the sample's range, and ever less of that."""
+    if seen.low == seen.high:  # the batches say nothing, but trained weights lie around their inputs
+        extent = max(weight.abs().max().item(), abs(seen.low)) or 1
+        yield -extent, extent
+        return
     yield (min(seen.low, 0), max(seen.high, 0)) if padded else (seen.low, seen.high)
     low, high = (each.item() for each in seen.windows.aminmax())
     low, high = (min(low, 0), max(high, 0)) if padded else (low, high)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from adderops.backends import cpu
 from adderops.backends.interface import ConvGeometry
-from adderops.backends.native_quantized import Quantized, quantized_params
+from adderops.backends.native import Conv, conv_params
 from adderops.backends.quantized_interface import packed
 
 
@@ -25,14 +25,14 @@ def forward(
     if input.dtype != torch.float32:
         input, residual = input.float(), None if residual is None else residual.float()
         result = out if affine is None else torch.empty_like(out, dtype=torch.float32)
-    params = quantized_params(input, weight, result, geometry, activation)
+    params = conv_params(input, weight, result, geometry, activation=activation)
     tensors = packed_weight(weight, geometry, params), grid, *(affine or (None,) * 3), input, residual, result
     cpu.call("adderops_quantized_forward", params, tensors)
     if result is not out:
         out.copy_(result)
 
 
-def packed_weight(weight: Tensor, geometry: ConvGeometry, params: Quantized) -> Tensor:
+def packed_weight(weight: Tensor, geometry: ConvGeometry, params: Conv) -> Tensor:
     def pack() -> Tensor:
         size = weight.new_empty((), dtype=torch.int64)
         cpu.call("adderops_quantized_pack", params, (None, None, size))

@@ -11,7 +11,7 @@ from torch import Tensor
 from adderops.backends import cpu
 from adderops.backends.cpu.quantized import packed_weight
 from adderops.backends.interface import ConvGeometry
-from adderops.backends.native_quantized import quantized_params
+from adderops.backends.native import conv_params
 
 _NONE, _INPUT, _OUTPUT = -1, -2, -3
 _LINE = 16  # elements of a cache line
@@ -46,7 +46,7 @@ class Chain:
         rows = []
         self._weights: list[Tensor] = []
         for value, (source, residual, (weight, *rest), geometry, activation) in enumerate(steps, start=1):
-            params = quantized_params(maps[source], weight, maps[value], geometry, activation)
+            params = conv_params(maps[source], weight, maps[value], geometry, activation=activation)
             added = _NONE if residual is None else places[residual]
             rows.append([*memoryview(bytes(params)).cast("q"), places[source], added, places[value]])
             self._weights += packed_weight(weight, geometry, params), *rest

@@ -18,8 +18,8 @@ void run(const adderops_quantized_chain &chain, const adderops_quantized_chain_t
   const auto *weights = reinterpret_cast<const adderops_quantized_weights *>(&tensors + 1);
   for (int64_t index = 0; index < chain.steps; ++index) {
     const adderops_quantized_step &step = tensors.steps[index];
-    adderops_quantized params = step.layer;
-    params.conv.input.sizes[0] = params.conv.output.sizes[0] = images.size();
+    adderops_conv params = step.layer;
+    params.input.sizes[0] = params.output.sizes[0] = images.size();
     const auto address = [&](int64_t place, const adderops_layout &maps) -> float * {
       if (place >= 0 || place == ADDEROPS_PLACE_NONE)
         return place < 0 ? nullptr : arena + place * images.size();
@@ -27,8 +27,8 @@ void run(const adderops_quantized_chain &chain, const adderops_quantized_chain_t
              images.begin * maps.strides[0];
     };
     forward(params,
-            {weights[index], address(step.source, params.conv.input),
-             address(step.residual, params.conv.output), address(step.target, params.conv.output)},
+            {weights[index], address(step.source, params.input), address(step.residual, params.output),
+             address(step.target, params.output)},
             runtime);
   }
 }
@@ -42,7 +42,7 @@ const char *adderops_quantized_chain_run(const adderops_quantized_chain *chain,
   using namespace adderops;
   using namespace adderops::quantized;
   return dispatch(ADDEROPS_FLOAT32, [&](auto) {
-    const int64_t *last = tensors->steps[chain->steps - 1].layer.conv.output.sizes;
+    const int64_t *last = tensors->steps[chain->steps - 1].layer.output.sizes;
     const int64_t together =
         std::clamp<int64_t>(kArenaFloats / (chain->arena + 1), 1, ceil_div(kPixels, last[2] * last[3]));
     const int64_t each = chain->batch / runtime->threads, dealt = each * runtime->threads;

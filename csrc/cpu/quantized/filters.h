@@ -64,7 +64,7 @@ struct Filters {
   void pack(const uint8_t *from, uint8_t *packed) const {
     std::memset(packed, 0, panels * panel_bytes);
     for (int64_t panel = 0; panel < panels; ++panel, packed += panel_bytes) {
-      const auto [first, end] = outputs_of(panel);
+      const int64_t first = outputs_of(panel).begin, end = outputs_of(panel).end;
       for (int64_t k = first; k < end; ++k) {
         const int64_t own = k / group_outputs * weight.channels - first_input(panel);
         each_step([&](int64_t step, int64_t row, int64_t column, int64_t byte) {

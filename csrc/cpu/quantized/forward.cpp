@@ -60,9 +60,9 @@ struct Plan {
 
 class Run {
 public:
-  Run(const Plan &plan, const adderops_quantized_tensors &tensors, int64_t activation)
-      : plan_(plan), tensors_(tensors), activation_(activation), filters_(plan.filters), rows_(plan.axis(0)),
-        columns_(plan.axis(1)), pitch_(columns_.entries(plan.tile[2]) * plan.input.channels),
+  Run(const Plan &plan, const adderops_quantized_tensors &tensors)
+      : plan_(plan), tensors_(tensors), filters_(plan.filters), rows_(plan.axis(0)), columns_(plan.axis(1)),
+        pitch_(columns_.entries(plan.tile[2]) * plan.input.channels),
         image_(rows_.entries(plan.tile[1]) * pitch_) {
     static thread_local Scratch scratch;
     offsets_ = scratch.get<int64_t>(filters_.steps);
@@ -137,7 +137,7 @@ private:
           sum(chunk, x, windows, pixels.size(), sums[0]);
       }
       for (int64_t first = channels.begin, half = 0; first < channels.end; first += kPanel, ++half)
-        ghost::with_activation<float>(activation_, [&](const auto &activation) {
+        ghost::with_activation<float>(plan_.conv.activation, [&](const auto &activation) {
           finish(sums[half], pixels, first, std::min<int64_t>(kPanel, channels.end - first), activation);
         });
     }
@@ -164,13 +164,17 @@ private:
     const bool raw = !tensors_.weights.scale;
     const float *residual = static_cast<const float *>(tensors_.residual);
     float *output = static_cast<float *>(tensors_.output);
+    const int64_t next_strip = plan_.planar ? kStrip : kStrip * plan_.output.channels;
     const auto put = [&](Sums sum, Floats scale, Floats shift, int64_t at, auto count)
                          __attribute__((always_inline)) {
                            Floats y = Floats(sum);
+                           __builtin_prefetch(output + at + next_strip, 1, 2);
                            if (!raw) {
                              y = __builtin_convertvector(sum, Floats) * scale + shift;
-                             if (residual)
+                             if (residual) {
+                               __builtin_prefetch(residual + at + next_strip, 0, 2);
                                y += count == kPanel ? load(residual + at) : load_first(residual + at, count);
+                             }
                              y = activation(y);
                            }
                            count == kPanel ? store(output + at, y) : store_first(output + at, y, count);
@@ -203,7 +207,6 @@ private:
 
   const Plan &plan_;
   const adderops_quantized_tensors &tensors_;
-  const int64_t activation_;
   const Filters &filters_;
   const Axis rows_, columns_;
   const int64_t pitch_, image_; // bytes of levels
@@ -212,20 +215,20 @@ private:
 
 } // namespace
 
-void forward(const adderops_quantized &params, const adderops_quantized_tensors &tensors,
+void forward(const adderops_conv &params, const adderops_quantized_tensors &tensors,
              const adderops_runtime &runtime) {
-  const Plan plan(params.conv, runtime.threads);
-  parallel_tasks(runtime, plan.threads, plan.tiles() * plan.shares, Run(plan, tensors, params.activation));
+  const Plan plan(params, runtime.threads);
+  parallel_tasks(runtime, plan.threads, plan.tiles() * plan.shares, Run(plan, tensors));
 }
 
 } // namespace adderops::quantized
 
 using namespace adderops;
 
-const char *adderops_quantized_pack(const adderops_quantized *params,
+const char *adderops_quantized_pack(const adderops_conv *params,
                                     const adderops_quantized_pack_tensors *tensors,
                                     const adderops_runtime *) {
-  const quantized::Filters filters(params->conv);
+  const quantized::Filters filters(*params);
   if (tensors->packed)
     filters.pack(tensors->weight, tensors->packed);
   else
@@ -233,8 +236,9 @@ const char *adderops_quantized_pack(const adderops_quantized *params,
   return nullptr;
 }
 
-const char *adderops_quantized_forward(const adderops_quantized *params,
-                                       const adderops_quantized_tensors *tensors,
+const char *adderops_quantized_forward(const adderops_conv *params, const adderops_quantized_tensors *tensors,
                                        const adderops_runtime *runtime) {
+  const adderops_layout &output = params->output;
+  prefer_huge_pages(tensors->output, Image(output).elements(output.sizes[0]) * sizeof(float));
   return dispatch(ADDEROPS_FLOAT32, [&](auto) { quantized::forward(*params, *tensors, *runtime); });
 }

@@ -4,6 +4,6 @@
 
 namespace adderops::quantized {
 
-void forward(const adderops_quantized &, const adderops_quantized_tensors &, const adderops_runtime &);
+void forward(const adderops_conv &, const adderops_quantized_tensors &, const adderops_runtime &);
 
 } // namespace adderops::quantized

@@ -50,6 +50,9 @@ struct Axis {
   }
 };
 
+// Floats. A layer has more planes than the hardware can follow.
+inline constexpr int kPlaneLookahead = 64;
+
 // Each function may write up to kPanel bytes past its end, so a buffer is filled in ascending order.
 class Stager {
 public:
@@ -114,8 +117,14 @@ private:
         }
         Floats square[kPanel];
         ADDEROPS_UNROLL
-        for (int i = 0; i < kPanel; ++i)
-          square[i] = c + i < channels ? load_first(from + (c + i) * plane + x, width) : Floats{};
+        for (int i = 0; i < kPanel; ++i) {
+          square[i] = Floats{};
+          if (c + i < channels) {
+            const float *at = from + (c + i) * plane + x;
+            __builtin_prefetch(at + kPlaneLookahead, 0, 2);
+            square[i] = load_first(at, width);
+          }
+        }
         transpose(square);
         for (int i = 0; i < width; ++i)
           store_narrowed(to + (x + i) * channels + c, grid(square[i]));
