@@ -56,5 +56,5 @@ def finish(sums, grid, bias, scale, shift, residual, out, channel, at, exists, A
     else:
         y = flat.load(bias + channel) - sums.to(tl.float32) * tl.div_rn(1.0, tl.load(grid))
         flat.store(
-            out + at, epilogue.apply(y, scale, shift, residual, channel, at, exists, ACTIVATION), exists
+            out + at, epilogue.apply(y, scale, shift, residual, channel, at, 0, exists, ACTIVATION), exists
         )
