@@ -8,7 +8,7 @@ namespace adderops {
 namespace {
 
 // Sized to 16 registers.
-constexpr int kRows = 2, kVectors = 5, kSubsets = 1 << kRows;
+constexpr int kRows = 2, kVectors = 6, kSubsets = 1 << kRows;
 
 template <class T> struct Entry {
   int32_t cell;
@@ -23,15 +23,20 @@ template <class T> struct Lists { // of `kRows` rows
 
 // Rows past the last get zero weights, and so no terms.
 template <class T>
-Entry<T> *sort_steps(std::span<const Step> steps, const T *weight, int64_t stride, int64_t rows,
-                     Lists<T> &lists, Entry<T> *to) {
+Entry<T> *sort_steps(std::span<const Step> steps, bool adjacent, const T *weight, int64_t stride,
+                     int64_t rows, Lists<T> &lists, Entry<T> *to) {
   constexpr int L = kLanes<T>;
   const int64_t size = steps.size();
   alignas(kCacheLine) T weights[kRows][kMaxSteps + L];
   alignas(kCacheLine) Scalar<Bits<Vec<T>>> subsets[kMaxSteps + L];
   for (int r = 0; r < kRows; ++r) {
-    for (int64_t s = 0; s < size; ++s)
-      weights[r][s] = r < rows ? weight[r * stride + steps[s].weight] : 0;
+    if (r >= rows)
+      std::fill_n(weights[r], size, T(0));
+    else if (adjacent)
+      std::copy_n(weight + r * stride + steps[0].weight, size, weights[r]);
+    else
+      for (int64_t s = 0; s < size; ++s)
+        weights[r][s] = weight[r * stride + steps[s].weight];
     store(weights[r] + size, Vec<T>{});
   }
   Vec<T> skipped[kRows] = {};
@@ -66,11 +71,11 @@ Entry<T> *sort_steps(std::span<const Step> steps, const T *weight, int64_t strid
   return to;
 }
 
-template <class Term, int V, class T>
+template <int V, class T>
 __attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Totals<T> &totals,
                                               const Lists<T> *lists, int64_t steps, int64_t cell) {
   constexpr int L = kLanes<T>;
-  const Term term;
+
   const T *cells = chunk.cells + cell;
   for (int64_t row = 0; row < chunk.rows; row += kRows, ++lists) {
     chunk.ahead.advance(kRows * V * steps);
@@ -90,7 +95,7 @@ __attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Total
           ADDEROPS_UNROLL
           for (int r = 0; r < kRows; ++r)
             if (Subset >> r & 1)
-              sums[r][v] = term(sums[r][v], w[r], x);
+              sums[r][v] += min_of_non_negative(w[r], x);
         }
       }
     };
@@ -119,14 +124,13 @@ template <class T> void add_minima_skipping(const Chunk<T> &chunk, const T *weig
   in_near_pieces(chunk, kVectors, [&](std::span<const Step> steps, bool first) {
     Lists<T> *lists = list_memory.get<Lists<T>>(pairs);
     Entry<T> *next = entry_memory.get<Entry<T>>(pairs * steps.size());
+    const bool adjacent = std::ranges::adjacent_find(
+                              steps, [](Step a, Step b) { return b.weight != a.weight + 1; }) == steps.end();
     for (int64_t row = 0; row < chunk.rows; row += kRows)
-      next = sort_steps(steps, weight + chunk.weight + row * chunk.weight_stride, chunk.weight_stride,
-                        chunk.rows - row, lists[row / kRows], next);
-    with_ports<T>([&](auto on_fma) {
-      in_blocks<kVectors, 4, 2, 1>(chunk.tile.vectors, [&]<int V>(Int<V>, int64_t vector) {
-        register_tiles<Minimum<T, on_fma>, V>(chunk, first ? totals : Totals<T>{}, lists, steps.size(),
-                                              vector * kLanes<T>);
-      });
+      next = sort_steps(steps, adjacent, weight + chunk.weight + row * chunk.weight_stride,
+                        chunk.weight_stride, chunk.rows - row, lists[row / kRows], next);
+    in_blocks<kVectors, 4, 2, 1>(chunk.tile.vectors, [&]<int V>(Int<V>, int64_t vector) {
+      register_tiles<V>(chunk, first ? totals : Totals<T>{}, lists, steps.size(), vector * kLanes<T>);
     });
   });
 }

@@ -13,8 +13,8 @@ const int64_t kCacheBytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 
 const int64_t kTargetBytes = kCacheBytes / 2, kSourceBytes = kCacheBytes / 4;
 // Terms of one target in a chunk: enough to hide the loads and stores around a register tile.
 constexpr int64_t kChunkSteps = 128;
-// The range of tile sizes. The largest holds a 32 x 32 image with its halo.
-constexpr int64_t kMaxCells = 1088, kMinCells = 64;
+// The range of tile sizes. The largest holds two 32 x 32 images with their halo.
+constexpr int64_t kMaxCells = 2176, kMinCells = 64;
 // Tiles of wide images keep several rows, so that the rows above and below are a small part of the packing.
 constexpr int64_t kMinRows = 8;
 // More slices even out threads better, but each starts with a tile that nothing has prefetched.
@@ -38,7 +38,8 @@ Plan::Plan(const Workload &work)
     if (columns->shared && !columns->halo)
       break;
     int64_t tiles = 0;
-    for (int64_t cells = kMaxCells; cells >= kMinCells; cells = cells * 3 / 4) {
+    for (int64_t cells = kMaxCells; cells >= kMinCells;
+         cells = cells > kMaxCells / 2 ? cells / 2 : cells * 3 / 4) {
       trial.cut_pixels(shared_rows, *columns, cells);
       if (std::exchange(tiles, trial.tiles()) == trial.tiles())
         continue;

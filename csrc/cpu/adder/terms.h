@@ -72,11 +72,19 @@ template <class T> struct HardTanh {
   }
 };
 
-// clamp(d, 0, high). The bits of floats order as integers do, except among negative ones.
+// The bits of floats order as integers do, except among negative ones, and integer min runs on more ports.
+template <class V> ADDEROPS_INLINE V min_of_non_negative(V a, V b) {
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32 && sizeof(Scalar<V>) == 4)
+    return V(_mm256_min_epi32(__m256i(a), __m256i(b)));
+#endif
+  return min(a, b);
+}
+
 template <class V> ADDEROPS_INLINE V clamp_from_zero(V d, V high) {
 #ifdef __AVX2__
   if constexpr (sizeof(V) == 32 && sizeof(Scalar<V>) == 4)
-    return V(_mm256_min_epi32(_mm256_max_epi32(__m256i(d), __m256i{}), __m256i(high)));
+    return min_of_non_negative(V(_mm256_max_epi32(__m256i(d), __m256i{})), high);
 #endif
   return min(max(d, V{}), high);
 }
