@@ -27,9 +27,10 @@ struct Params {
 
 class Levels {
 public:
-  ADDEROPS_INLINE explicit Levels(const float *grid)
-      : gain_(grid[0]), low_(-grid[1]), high_(grid[2] - grid[1]),
-        zero_point_(__float_as_uint(grid[1] + kRound)) {}
+  ADDEROPS_INLINE explicit Levels(const float *grid) {
+    gain_ = grid[0], low_ = -grid[1], high_ = grid[2] - grid[1];
+    zero_point_ = __float_as_uint(grid[1] + kRound);
+  }
 
   // fmaxf drops NaN.
   ADDEROPS_INLINE unsigned operator()(float x) const {
@@ -38,8 +39,8 @@ public:
 
 private:
   static constexpr float kRound = 3 << 22; // adding it leaves the nearest integer in the low bits
-  const float gain_, low_, high_;
-  const unsigned zero_point_;
+  float gain_, low_, high_;
+  unsigned zero_point_;
 };
 
 ADDEROPS_INLINE unsigned add_distances(unsigned sum, unsigned x, unsigned w) {
