@@ -80,6 +80,7 @@ def test_every_kind_of_layer(device, kind):
     (inner,) = quantized_layers(result)
     assert inner.sums(x).shape == layer(x).shape
     assert layer.weight.dtype == torch.float32
+    assert "weight" not in inner.state_dict()
 
 
 @pytest.mark.parametrize("bits", range(4, 9))

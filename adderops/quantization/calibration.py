@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from adderops.layers.fused_adder import FusedAdder
 from adderops.layers.rewired import required_arguments
+from adderops.ops.adder_conv import HALF
 
 # A layer's sample is about 2 MB. The fewest windows give a mean to a sixteenth of its spread.
 _SAMPLE_VALUES, _FEWEST_WINDOWS, _MOST_WINDOWS = 1 << 19, 256, 8192
@@ -58,14 +59,21 @@ def _windows(layer: FusedAdder, maps: Tensor, sample: Tensor, *place: Tensor) ->
 
 
 class _Observed(FusedAdder):
+    """The layer's own reads of its weight do not count."""
+
     observation: Observation
 
     def __getattr__(self, name: str) -> Any:
         self.observation.weight_was_read |= name == "weight"
         return super().__getattr__(name)
 
+    def unmerged(self, input: Tensor) -> Tensor:
+        return super().unmerged(input.to(self.scale.dtype) if input.dtype in HALF else input)
+
     def _operate(self, maps: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        read_before = self.observation.weight_was_read
         output = super()._operate(maps, *args, **kwargs)
+        self.observation.weight_was_read = read_before
         if output.numel():
             self.observation.add(self, maps, output.shape[2:])
         return output
