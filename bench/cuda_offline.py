@@ -1,5 +1,6 @@
 """The CUDA library's rows of the disassembly report. Run alone, it prints the cost of whole stages."""
 
+import functools
 import re
 from collections.abc import Iterator
 
@@ -10,11 +11,31 @@ LIBRARY = native.DIRECTORY / "libadderops_cuda.so"
 
 _PASSES = (("forward", sass.ABSOLUTE), ("input gradient", sass.SATURATE))
 _STAGE_TERMS = 8 * 8 * 8  # a thread's pixels and channels, and a stage's depth
+_GHOST_KERNELS = {
+    "ghost_sweep.*GoalE0": "output",
+    "ghost_sweep.*GoalE1": "second statistics",
+    "ghost_sweep.*GoalE2": "second norm's gradients",
+    "ghost_backward": "input and weight gradients",
+}
+_WINDOW_TERMS = 4 * 4 * 7  # a patch's columns and channels, and the taps of a row
 
 
 def adder_rows() -> list[sass.Row]:
     """No rows if the library was not built for sm_90."""
     return [kernel.row(label, term) for label, term, kernel, _ in _tiled()]
+
+
+def ghost_rows() -> list[sass.Row]:
+    """The loop over a window's rows, where a term is one multiply-add of a filter 7 wide."""
+    rows = []
+    for kernel in kernels():
+        for pattern, label in _GHOST_KERNELS.items():
+            if re.search(pattern, kernel.name):
+                loops = [loop for loop in kernel.loops() if _count(sass.MULTIPLY_ADD, loop) == _WINDOW_TERMS]
+                loop = max(loops, key=len)
+                costs = len(loop) / _WINDOW_TERMS, _count("LDS", loop) / _WINDOW_TERMS
+                rows.append(sass.Row(f"cuda Ghost {label}", kernel.registers, kernel.spills, *costs, 2.0))
+    return rows
 
 
 def stage_costs() -> dict[str, tuple[float, float]]:
@@ -33,9 +54,14 @@ def stage_costs() -> dict[str, tuple[float, float]]:
     return costs
 
 
+@functools.cache
+def kernels() -> list[sass.Kernel]:
+    return sorted(sass.kernels(LIBRARY)) if LIBRARY.exists() else []
+
+
 def _tiled() -> Iterator[tuple[str, str, sass.Kernel, int]]:
     """Each tiled kernel's label, the mark of its terms, its code, and a thread's loads in a stage."""
-    for kernel in sorted(sass.kernels(LIBRARY)) if LIBRARY.exists() else ():
+    for kernel in kernels():
         if match := re.search(r"adder_tiled.*PassE(\d).*TileILi(\d+)ELi(\d+)E", kernel.name):
             index, pixels, channels = map(int, match.groups())
             name, term = _PASSES[index]

@@ -128,6 +128,15 @@ typedef const char *adderops_ghost_fn(const adderops_ghost *, const adderops_gho
 ADDEROPS_API adderops_ghost_fn adderops_ghost_forward;
 ADDEROPS_API adderops_ghost_fn adderops_ghost_backward;
 
+typedef struct {
+  int64_t *bytes; /* on the host: for the forward and for the backward pass */
+} adderops_ghost_workspace_tensors;
+
+/* CUDA only: the sizes of the workspace, which hold for any device. */
+ADDEROPS_API const char *adderops_ghost_workspace(const adderops_ghost *,
+                                                  const adderops_ghost_workspace_tensors *,
+                                                  const adderops_runtime *);
+
 /* The forward pass of a 1x1 convolution and the Ghost operator, channels-last and without batch statistics.
  * CPU only. */
 

@@ -1,5 +1,7 @@
 """The CUDA adder kernels: their own source on the host under the sanitizers, and on a GPU if there is one."""
 
+# ruff: noqa: F811 (imported fixtures)
+
 import dataclasses
 import itertools
 
@@ -8,13 +10,11 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-import adderops
 import formula
-import placements
 from adderops.functional import adder_conv2d
 from backend_suite import LAYOUTS, AdderConvSuite, check, in_layout, over, run
 from formula import Case, relative_error
-from native.emulated_cuda import emulated_cuda  # noqa: F401
+from native.emulated_cuda import device, emulated_cuda, emulator  # noqa: F401
 
 POINTWISE = {"kernel": (1, 1), "padding": (0, 0)}
 
@@ -41,20 +41,6 @@ GEOMETRIES = {
 
 def transposed(case):
     return dataclasses.replace(case, in_channels=case.out_channels, out_channels=case.in_channels)
-
-
-@pytest.fixture(params=["emulated", pytest.param("gpu", marks=placements._GPU)])
-def device(request):
-    if request.param == "emulated":
-        request.getfixturevalue("emulated_cuda")
-    with placements.placed("cuda") as device:
-        yield "cpu" if request.param == "emulated" else device
-
-
-@pytest.fixture
-def emulator(emulated_cuda):  # noqa: F811
-    with adderops.use_backend("cuda"):
-        yield emulated_cuda
 
 
 class TestCuda(AdderConvSuite):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from adderops.backends import cuda, native
-from bench import cuda_offline, sass
+from bench import cuda_offline
 from native.builds import require, unavailable
 
 CSRC = Path(__file__).parents[1] / "csrc"
@@ -102,8 +102,11 @@ def test_refusal_gives_the_runtimes_error(built, monkeypatch):
 
 def test_sm_90_code(built):
     pytest.importorskip("triton")
-    if not (rows := cuda_offline.adder_rows()):
+    if not (rows := cuda_offline.adder_rows() + cuda_offline.ghost_rows()):
         unavailable("the CUDA library was not built for sm_90")
-    assert len(rows) == 8
+    assert len(rows) == 12
     assert [row for row in rows if not row.passes] == []
-    assert [kernel.name for kernel in sass.kernels(cuda_offline.LIBRARY) if kernel.spills] == []
+    assert [kernel.name for kernel in cuda_offline.kernels() if kernel.spills] == []
+    # The compiler may split a vector without a word. Each half of the output is four stores.
+    (output,) = (kernel for kernel in cuda_offline.kernels() if "GoalE0" in kernel.name)
+    assert sum("STG.E.128" in text for text in output.instructions.values()) == 8

@@ -15,6 +15,8 @@ namespace adderops {
 
 constexpr int kWarp = 32;
 
+constexpr const char *kNoFloat64 = "the CUDA kernels do not take float64";
+
 __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 template <class T> __host__ __device__ constexpr T lesser(T a, T b) { return a < b ? a : b; }
 

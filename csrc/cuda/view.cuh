@@ -46,14 +46,34 @@ template <class T> ADDEROPS_INLINE T read(Address address) {
   return __ldg(reinterpret_cast<const T *>(address));
 }
 
+// An assignment would let the compiler split a vector, to share a store with a neighbouring branch.
 template <class T> ADDEROPS_INLINE void write(Address address, T value) {
-  *reinterpret_cast<T *>(address) = value;
+  __stwb(reinterpret_cast<T *>(address), value);
 }
 
 ADDEROPS_INLINE float4 pack(const float *values) { return {values[0], values[1], values[2], values[3]}; }
 
 ADDEROPS_INLINE void unpack(float4 quad, float *values) {
   values[0] = quad.x, values[1] = quad.y, values[2] = quad.z, values[3] = quad.w;
+}
+
+// The low 16 bits, as a float16 or a bfloat16.
+ADDEROPS_INLINE float widened(unsigned bits, int dtype) {
+  return dtype == ADDEROPS_FLOAT16 ? __half2float(__ushort_as_half((unsigned short)bits))
+                                   : __uint_as_float(bits << 16);
+}
+
+ADDEROPS_INLINE unsigned short narrowed(float value, int dtype) {
+  return dtype == ADDEROPS_FLOAT16 ? __half_as_ushort(__float2half_rn(value))
+                                   : __bfloat16_as_ushort(__float2bfloat16_rn(value));
+}
+
+// Calls body(dtype) with a constant, so that many conversions share one branch.
+template <class Body> ADDEROPS_INLINE void with_16_bit(int dtype, Body body) {
+  if (dtype == ADDEROPS_FLOAT16)
+    body(ADDEROPS_FLOAT16);
+  else
+    body(ADDEROPS_BFLOAT16);
 }
 
 // What lies outside a tensor is read from here, which is cheaper than masking each load.
@@ -103,11 +123,8 @@ template <int Runs, int N> ADDEROPS_INLINE void widen(float (&values)[Runs][N], 
 #pragma unroll
   for (int run = 0; run < Runs; ++run)
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const unsigned bits = __float_as_uint(values[run][i]);
-      values[run][i] = format.dtype == ADDEROPS_FLOAT16 ? __half2float(__ushort_as_half((unsigned short)bits))
-                                                        : __uint_as_float(bits << 16);
-    }
+    for (int i = 0; i < N; ++i)
+      values[run][i] = widened(__float_as_uint(values[run][i]), format.dtype);
 }
 
 // The first `count` elements of one run, and 0 for the rest.
@@ -137,9 +154,7 @@ ADDEROPS_INLINE void store_run(const float (&values)[N], Address address, uint64
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i, address += stride) {
-      const unsigned short bits = format.dtype == ADDEROPS_FLOAT16
-                                      ? __half_as_ushort(__float2half_rn(values[i]))
-                                      : __bfloat16_as_ushort(__float2bfloat16_rn(values[i]));
+      const unsigned short bits = narrowed(values[i], format.dtype);
       if (i < count)
         write(address, bits);
     }

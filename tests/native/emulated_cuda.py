@@ -8,6 +8,7 @@ import ctypes
 import pytest
 import torch
 
+import placements
 from adderops import backends
 from adderops.backends import cuda
 from adderops.backends.native import Runtime
@@ -18,6 +19,7 @@ class Emulator:
     def __init__(self):
         self.library = remote_library(SANITIZED, "adderops_cuda_emulated")
         self.launched = []  # for each call, the signature of its last kernel
+        self.launches = []  # and their number
         self.configure()
 
     def configure(self, multiprocessors=132, max_blocks=2**31 - 1):
@@ -27,9 +29,11 @@ class Emulator:
 
     def call(self, entry, params, tensors):
         self.library.call(entry, params, tensors, Runtime())
-        name = torch.zeros(512, dtype=torch.uint8)
-        self.library.call("emulator_last_kernel", ctypes.c_int64(len(name)), (name,), Runtime())
-        self.launched.append(name.numpy().tobytes().rstrip(b"\0").decode())
+        text = torch.zeros(512, dtype=torch.uint8)
+        self.library.call("emulator_report", ctypes.c_int64(len(text)), (text,), Runtime())
+        launches, name = text.numpy().tobytes().rstrip(b"\0").decode().split(" ", 1)
+        self.launches.append(int(launches))
+        self.launched.append(name)
 
 
 @pytest.fixture
@@ -37,6 +41,21 @@ def emulated_cuda(monkeypatch):
     """The `Emulator`. The test still selects the backend, with `use_backend("cuda")`."""
     emulator = Emulator()
     monkeypatch.setattr(cuda, "call", lambda *arguments: emulator.call(*arguments))
+    monkeypatch.setattr(cuda, "library", lambda: emulator.library)
     monkeypatch.setattr(cuda, "refusal", lambda device, dtype: None)
     yield emulator
     backends._resolve.cache_clear()
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=placements._GPU)])
+def device(request):
+    if request.param == "emulated":
+        request.getfixturevalue("emulated_cuda")
+    with placements.placed("cuda") as device:
+        yield "cpu" if request.param == "emulated" else device
+
+
+@pytest.fixture
+def emulator(emulated_cuda):
+    with backends.use_backend("cuda"):
+        yield emulated_cuda

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kDirectThreads, 2)
   const int64_t top = row.source_origin + row_position * row.source_step;
   const int64_t left = column.source_origin + column_position * column.source_step;
   const Format source_format{format_of<kForward>(g.source).dtype, false};
-  const Format result_format{format_of<!kForward>(g.result).dtype, false};
+  const Format result_format{g.result.format.dtype, false};
 
   float x[Samples] = {}, sums[Samples] = {}, totals[Samples] = {};
   if (!kForward)
@@ -81,7 +81,10 @@ __global__ void __launch_bounds__(kDirectThreads, 2)
 #pragma unroll
   for (int n = 0; n < Samples; ++n)
     totals[n] = kForward ? bias - (totals[n] + sums[n]) : totals[n] + sums[n];
-  store_run(totals, g.result.at(sample, channel, h, w), g.result.sample, samples, result_format);
+  const Address at = g.result.at(sample, channel, h, w);
+  if constexpr (kForward)
+    g.epilogue.apply<0>(totals, channel, at - g.result.data, g.result.sample, samples, result_format);
+  store_run(totals, at, g.result.sample, samples, result_format);
 }
 
 template <Pass P, int Samples> void launch_direct(Launcher &launcher, const Gather &g) {

@@ -1,4 +1,4 @@
-// The entry points of the forward pass and the input gradient, and their choice of kernel.
+// The entry points of the forward pass, plain and fused, and the input gradient, and their choice of kernel.
 #include "direct.cuh"
 #include "tiled.cuh"
 
@@ -42,13 +42,13 @@ template <Pass P> void launch_gather(Launcher &launcher, const Gather &g, int64_
 
 template <Pass P>
 const char *gather(const adderops_conv &conv, const adderops_conv_tensors &tensors,
-                   const adderops_runtime &runtime) {
+                   const adderops_runtime &runtime, const Epilogue &epilogue = {}) {
   if (conv.dtype == ADDEROPS_FLOAT64)
     return kNoFloat64;
   if (std::max(conv.weight.sizes[2], conv.weight.sizes[3]) > INT32_MAX)
     return "the CUDA kernels take at most 2147483647 taps along an axis";
   Launcher launcher(runtime);
-  launch_gather<P>(launcher, Gather(P, conv, tensors), conv.weight.sizes[2] * conv.weight.sizes[3]);
+  launch_gather<P>(launcher, Gather(P, conv, tensors, epilogue), conv.weight.sizes[2] * conv.weight.sizes[3]);
   return launcher.error();
 }
 
@@ -58,6 +58,16 @@ const char *gather(const adderops_conv &conv, const adderops_conv_tensors &tenso
 const char *adderops_adder_conv_forward(const adderops_conv *conv, const adderops_conv_tensors *tensors,
                                         const adderops_runtime *runtime) {
   return adderops::gather<adderops::Pass::kForward>(*conv, *tensors, *runtime);
+}
+
+const char *adderops_fused_adder_conv_forward(const adderops_conv *conv,
+                                              const adderops_fused_conv_tensors *tensors,
+                                              const adderops_runtime *runtime) {
+  using namespace adderops;
+  const adderops_epilogue &e = tensors->epilogue;
+  return gather<Pass::kForward>(*conv, tensors->conv, *runtime,
+                                {static_cast<const float *>(e.scale), static_cast<const float *>(e.shift),
+                                 Address(e.residual), int(conv->activation)});
 }
 
 const char *adderops_adder_conv_input_grad(const adderops_conv *conv, const adderops_conv_tensors *tensors,

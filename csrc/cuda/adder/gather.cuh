@@ -14,6 +14,7 @@
 
 #include "../divisor.cuh"
 #include "../view.cuh"
+#include "epilogue.cuh"
 #include "terms.cuh"
 
 namespace adderops {
@@ -87,17 +88,19 @@ private:
 };
 
 struct Gather {
-  Gather(Pass pass, const adderops_conv &conv, const adderops_conv_tensors &tensors)
+  Gather(Pass pass, const adderops_conv &conv, const adderops_conv_tensors &tensors, const Epilogue &fused)
       : source(pass == Pass::kForward ? View(tensors.input, conv.input, conv.dtype, conv.groups)
                                       : View(tensors.operand, conv.output, ADDEROPS_FLOAT32, conv.groups)),
-        result(pass == Pass::kForward ? View(tensors.result, conv.output, ADDEROPS_FLOAT32, conv.groups)
-                                      : View(tensors.result, conv.input, conv.dtype, conv.groups)),
+        result(pass == Pass::kForward
+                   ? View(tensors.result, conv.output, fused.scale ? conv.dtype : int64_t{ADDEROPS_FLOAT32},
+                          conv.groups)
+                   : View(tensors.result, conv.input, conv.dtype, conv.groups)),
         input(tensors.input, conv.input, conv.dtype, conv.groups),
         weight(tensors.weight, conv.weight, ADDEROPS_FLOAT32, 1),
         bias(pass == Pass::kForward ? static_cast<const float *>(tensors.operand) : nullptr),
         rows(pass, conv, 0), columns(pass, conv, 1), batch(conv.input.sizes[0]), groups(conv.groups),
         result_channels(conv.weight.sizes[0] / groups), source_channels(conv.weight.sizes[1]),
-        weight_group(result_channels * weight.sample), knee(conv.sign ? 0.f : 1.f) {
+        weight_group(result_channels * weight.sample), knee(conv.sign ? 0.f : 1.f), epilogue(fused) {
     if (pass == Pass::kInputGrad) {
       std::swap(result_channels, source_channels);
       std::swap(weight.sample, weight.channel);
@@ -117,9 +120,10 @@ struct Gather {
   int64_t result_channels, source_channels; // in each group
   uint64_t weight_group;                    // bytes from one group's weights to the next
   float knee;
+  Epilogue epilogue;
 };
 
-// Tells the compiler what the host knows: only the input and its gradient can be 16-bit.
+// Tells the compiler what the host knows: an output's gradient is never 16-bit.
 template <bool MayBe16Bit> ADDEROPS_INLINE Format format_of(const View &view) {
   return {MayBe16Bit ? view.format.dtype : int(ADDEROPS_FLOAT32), view.format.quads};
 }

@@ -9,8 +9,6 @@ namespace adderops {
 // the error of a float32 sum can grow as its length: 128 terms keep that near 2e-6.
 constexpr int kSegmentTerms = 128;
 
-constexpr const char *kNoFloat64 = "the CUDA kernels do not take float64";
-
 // clamp(difference, -1, 1) if `knee` is 1, and sign(difference) if it is 0.
 ADDEROPS_INLINE float slope(float difference, float knee) {
 #ifdef __CUDA_ARCH__ // a predicated copysign: one instruction fewer than the compiler's select

@@ -284,8 +284,12 @@ ADDEROPS_INLINE void write_result(const Place<P, T> &place, const typename T::Sh
         for (int j = 0; j < kRun; ++j)
           values[j] += P == Pass::kForward ? -totals[j] : totals[j];
       }
-      store_run(values, start + channel * g.result.channel, g.result.channel, place.channels - channel,
-                format_of<P == Pass::kInputGrad>(g.result));
+      const Address at = start + channel * g.result.channel;
+      const int count = place.channels - channel;
+      if constexpr (P == Pass::kForward)
+        g.epilogue.apply<1>(values, first_bias + channel, at - g.result.data, g.result.channel, count,
+                            g.result.format);
+      store_run(values, at, g.result.channel, count, g.result.format);
     }
   }
 }

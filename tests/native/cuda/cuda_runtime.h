@@ -100,6 +100,10 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int lanes) {
 }
 
 template <class T> T __ldg(const T *address) { return *address; }
+template <class T> T __ldca(const T *address) { return *address; }
+template <class T> void __stwb(T *address, T value) { *address = value; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }

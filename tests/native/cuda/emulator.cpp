@@ -50,6 +50,7 @@ void *shared_memory;
 bool backwards;
 std::map<void *, size_t> allowed_shared;
 std::string last_kernel;
+int64_t launches;
 
 [[noreturn]] void fail(const char *message) {
   std::fprintf(stderr, "emulator: %s, in block %u of %s\n", message, blockIdx.x, last_kernel.c_str());
@@ -185,7 +186,7 @@ cudaError_t emulator::allow_shared(void *kernel, int bytes) {
 
 cudaError_t emulator::launch(void *kernel, dim3 grid, dim3 block, size_t shared_bytes,
                              const std::function<void()> &body) {
-  last_kernel = name_of(kernel);
+  last_kernel = name_of(kernel), ++launches;
   if (grid.y != 1 || grid.z != 1 || block.y != 1 || block.z != 1)
     fail("only one dimension is emulated");
   if (grid.x < 1 || grid.x > device.max_blocks || block.x < 1 || block.x > kMaxThreads)
@@ -217,13 +218,13 @@ uint64_t emulator::shuffle(unsigned mask, uint64_t value, unsigned source_lane) 
 extern "C" {
 
 ADDEROPS_API const char *emulator_configure(const Device *wanted, const void *, const adderops_runtime *) {
-  device = *wanted;
+  device = *wanted, launches = 0;
   return nullptr;
 }
 
-ADDEROPS_API const char *emulator_last_kernel(const int64_t *size, char *const *name,
-                                              const adderops_runtime *) {
-  std::snprintf(*name, *size, "%s", last_kernel.c_str());
+// The number of launches since the last report, and the last kernel's name.
+ADDEROPS_API const char *emulator_report(const int64_t *size, char *const *text, const adderops_runtime *) {
+  std::snprintf(*text, *size, "%ld %s", std::exchange(launches, 0), last_kernel.c_str());
   return nullptr;
 }
 }
