@@ -12,6 +12,7 @@ SOURCES = (
     triton_offline.adder_rows,
     triton_ghost_offline.ghost_rows,
     cuda_offline.adder_rows,
+    cuda_offline.ghost_rows,
     quantized_offline.triton_rows,
 )
 

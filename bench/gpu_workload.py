@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import adderops
+from adderops.ops.ghost import ghost
 
 # No size is a multiple of a tile. Channels in and out, kernel size, further arguments, and the input's form.
 _LAYERS = (
@@ -20,10 +21,24 @@ _LAYERS = (
     ),
     (37, 37, 3, {"padding": 1, "groups": 37}, torch.channels_last, torch.float32),
 )
+# The input's shape, cheap filters for each channel, their size, and the stride. The second moves as vectors.
+_GHOSTS = (((3, 11, 13, 11), 2, 3, 1), ((3, 8, 28, 24), 1, 3, 1), ((2, 5, 9, 14), 1, 5, 2))
 
 
-def main(backend: str) -> None:
-    device = "cpu" if backend == "cpu" else "cuda"
+def _ghost(backend: str, input: torch.Tensor, multiplier: int, size: int, stride: int) -> None:
+    """The operator itself, because without cuDNN a module's convolution would undo the layout."""
+    keep, cheap = stride == 1, multiplier * input.shape[1]
+    weight = torch.randn(cheap, 1, size, size, device=input.device)
+    norms = [each for batch in (keep, True) for each in (None, None, None, None, 1e-5, batch)]
+    form = cheap + keep * input.shape[1], stride, keep, "relu", backend
+    output = ghost(input.requires_grad_(), weight, None, *norms, *form)[0]
+    if not torch.autograd.grad(output.float().square().sum(), input)[0].isfinite().all():
+        raise SystemExit(f"the Ghost operator gave no finite gradient for shape {tuple(input.shape)}")
+    print(f"{backend}: ghost({tuple(input.shape)}, {input.stride()}, {input.dtype})", flush=True)
+
+
+def main(backend: str, gpu: str = "cuda") -> None:
+    device = "cpu" if backend == "cpu" else gpu
 
     def check(
         module: torch.nn.Module, channels: int, layout: torch.memory_format, dtype: torch.dtype
@@ -43,6 +58,11 @@ def main(backend: str) -> None:
             )
     for layout in (torch.contiguous_format, torch.channels_last):
         check(adderops.GhostModule(5, 21), 5, layout, torch.float32)
+        stages = adderops.AdderConv2d(19, 21, 3), torch.nn.BatchNorm2d(21), torch.nn.ReLU()
+        check(adderops.fuse(torch.nn.Sequential(*stages).eval()), 19, layout, torch.float32)
+        for index, (shape, *form) in enumerate(_GHOSTS):
+            dtype = torch.bfloat16 if (index == 1) == (layout == torch.channels_last) else torch.float32
+            _ghost(backend, torch.randn(shape, device=device).to(dtype=dtype, memory_format=layout), *form)
 
 
 if __name__ == "__main__":

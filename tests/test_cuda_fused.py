@@ -27,7 +27,9 @@ class TestCuda(FusedAdderConvSuite):
 def test_residual_off_16_byte_boundaries(device):
     case = Case(2, 16, 16, (5, 5))
     *tensors, residual = laid_out(torch.channels_last, operands(case))
-    shifted = torch.empty(residual.numel() + 1, device=device)[1:].as_strided(residual.shape, residual.stride())
+    shifted = torch.empty(residual.numel() + 1, device=device)[1:].as_strided(
+        residual.shape, residual.stride()
+    )
     wanted = run(case, device, [*tensors, residual], "relu")
     assert torch.equal(run(case, device, [*tensors, shifted.copy_(residual)], "relu"), wanted)
 

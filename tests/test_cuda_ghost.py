@@ -8,10 +8,14 @@ import pytest
 import torch
 
 import adderops
+import placements
+from adderops.ops.ghost import ghost
+from bench import gpu_workload
 from ghost_program_suite import GhostProgramSuite, block
 from ghost_program_suite import check as check_program
-from ghost_suite import CASES, DEPTHWISE, Case, GhostSuite, check, layouts, run
+from ghost_suite import CASES, DEPTHWISE, LAYOUTS, Case, GhostSuite, check, expected, layouts, run
 from native.emulated_cuda import device, emulated_cuda, emulator  # noqa: F401
+from test_gpu import captured, most_of_the_memory  # noqa: F401
 
 narrow = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
@@ -88,6 +92,44 @@ def test_long_sweeps(emulator, name):
     check(replace(LARGE[name], layout="nhwc"), "cpu")
 
 
+@layouts
+def test_more_than_2_to_the_31_elements(device, layout, request):
+    """Only the last rows hold values, so the formula needs only those. The host checks a short stand-in."""
+    if device != "cpu":
+        request.getfixturevalue("most_of_the_memory")
+    case = replace(SMOOTH, shape=(1, 4, 4, 64), norms=("none", "none"), layout=layout, dtype=torch.bfloat16)
+    input, *arguments, grad = tensors = case.tensors()
+    wanted = expected(case, tensors)
+
+    def tall(maps):
+        shape = 1, maps.shape[1], 20 if device == "cpu" else 2**23 + 20, 64
+        zeros = torch.empty(shape, dtype=maps.dtype, device=device, memory_format=LAYOUTS[layout]).zero_()
+        zeros[:, :, -4:] = maps.to(device)
+        return zeros
+
+    input, weight = tall(input).requires_grad_(), arguments[0].to(device)
+    output = ghost(input, weight, *arguments[1:], 8, 1, True, "silu", "cuda")[0]
+    (input_grad,) = torch.autograd.grad(output, input, tall(grad))
+    for name, found in (("output", output.detach()), ("input grad", input_grad)):
+        torch.testing.assert_close(found[:, :, -4:].cpu().double(), wanted[name], rtol=8e-3, atol=1e-4)
+        assert not found[:, :, :-5].any()
+
+
+@pytest.mark.parametrize("device", [pytest.param("gpu", marks=placements._GPU)], indirect=True)
+def test_graph_replays_on_new_values(device):
+    input, weight, *arguments, grad = (t.to(device) if torch.is_tensor(t) else t for t in SMOOTH.tensors())
+
+    def passes():
+        leaves = input.detach().requires_grad_(), weight.detach().requires_grad_()
+        results = ghost(*leaves, *arguments, 10, 1, True, "silu", "cuda")
+        return *results, *torch.autograd.grad(results[0], leaves, grad)
+
+    graph, results = captured(passes)
+    input.normal_()
+    graph.replay()
+    torch.testing.assert_close(results, passes(), rtol=0, atol=0)
+
+
 def test_workspace_suits_a_card_of_any_size(emulator):
     emulator.configure(multiprocessors=1000)
     check(LARGE["filters"], "cpu")
@@ -103,7 +145,9 @@ def test_statistics_survive_an_outlier_as_first_value(device):
     torch.testing.assert_close(found["first var"].double(), var, rtol=5e-6, atol=0)
 
 
-@pytest.mark.parametrize(("name", "forward", "backward"), [("training", 3, 3), ("folded", 1, 3), ("primary", 2, 2)])
+@pytest.mark.parametrize(
+    ("name", "forward", "backward"), [("training", 3, 3), ("folded", 1, 3), ("primary", 2, 2)]
+)
 def test_launches(emulator, name, forward, backward):
     run(CASES[name], "cpu", CASES[name].tensors())
     assert emulator.launches == [forward, backward]
@@ -113,3 +157,18 @@ def test_fused_bottleneck_takes_one_launch_for_each_cheap_operation(emulator):
     adderops.fuse(block(stride=1, dw_kernel_size=3, se_ratio=0))(torch.randn(1, 6, 5, 5))
     assert emulator.launches == [1] * 4  # two modules, and the shortcut's two convolutions
     assert all("ghost_sweep" in kernel for kernel in emulator.launched)
+
+
+def test_workload_for_the_gpus_sanitizer_reaches_the_kernels(emulator, monkeypatch):
+    call, entries = emulator.call, set()
+
+    def recorded(entry, params, tensors):
+        call(entry, params, tensors)
+        entries.add(
+            (entry.removeprefix("adderops_"), getattr(params, "channels_last", None), emulator.launches[-1])
+        )
+
+    monkeypatch.setattr(emulator, "call", recorded)
+    gpu_workload.main("cuda", gpu="cpu")
+    passes = {(f"ghost_{name}", last, 3) for name in ("forward", "backward") for last in (0, 1)}
+    assert entries >= {*passes, ("fused_adder_conv_forward", None, 1)}

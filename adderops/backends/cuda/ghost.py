@@ -48,5 +48,7 @@ def _workspace(params: ctypes.Structure, input: Tensor, backward: bool) -> Tenso
 @functools.lru_cache(maxsize=4096)
 def _workspace_bytes(params: bytes) -> list[int]:
     sizes = torch.empty(2, dtype=torch.int64, device="cpu")
-    cuda.library().call("adderops_ghost_workspace", Ghost.from_buffer_copy(params), (sizes,), native.Runtime())
+    cuda.library().call(
+        "adderops_ghost_workspace", Ghost.from_buffer_copy(params), (sizes,), native.Runtime()
+    )
     return sizes.tolist()
