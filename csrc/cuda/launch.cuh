@@ -4,6 +4,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -35,10 +36,12 @@ ADDEROPS_INLINE unsigned held(unsigned value) {
   return value;
 }
 
+constexpr size_t kMaxShared = 64 << 10; // which every supported card has
+
 struct Grid {
   int64_t blocks;
   int threads;
-  size_t shared_bytes = 0; // at most 64 KB, which every supported card has
+  size_t shared_bytes = 0; // at most kMaxShared
 };
 
 // One call of an entry point. It makes the call's device current, keeps the first error, and does nothing
@@ -54,9 +57,10 @@ public:
   // A kernel's block is `first_block + blockIdx.x`: a grid beyond the device's limit takes several launches.
   template <class Params> void launch(void (*kernel)(Params, int64_t first_block), Grid grid, Params params) {
     constexpr size_t kSharedWithoutAsking = 48 << 10;
+    // Always the most, so that a smaller launch from another thread cannot lower the limit.
     if (ok() && grid.shared_bytes > kSharedWithoutAsking)
-      status_ =
-          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(grid.shared_bytes));
+      status_ = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                     int(std::max(kMaxShared, grid.shared_bytes)));
     const int64_t limit = attribute(cudaDevAttrMaxGridDimX);
     for (int64_t first = 0; ok() && first < grid.blocks; first += limit) {
       void *arguments[] = {&params, &first};

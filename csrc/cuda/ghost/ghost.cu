@@ -99,7 +99,7 @@ int forward_quads(const Tiling &t) { return kEdge * std::max(t.ring_slots(), t.t
 int backward_quads(const Tiling &t) {
   return std::max(kEdge * (t.ring_slots() + t.threads), kMaxTaps * t.threads);
 }
-static_assert(sizeof(Shared) + (kRingSlots + kMaxThreads) * sizeof(Patch) <= 64 << 10);
+static_assert(sizeof(Shared) + (kRingSlots + kMaxThreads) * sizeof(Patch) <= kMaxShared);
 
 void launch(Launcher &launcher, void (*kernel)(Params, int64_t), const Problem &p, const Tiling &t,
             int quads) {
