@@ -333,3 +333,13 @@ def test_summary(capsys):
     ordinary = 3 * 9 * 16 * 32 * 32 + 64 * 10
     assert int(totals["multiplications"]) == ordinary
     assert int(totals["additions"]) == 2 * int(totals["terms"]) - ordinary
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_saved_statistics_are_those_of_the_saved_weights():
+    run(command("--batch-size 24 --mean 0 --std 1"))
+    model = adderops.models.lenet5(3, in_channels=3)
+    adderops.load_checkpoint(model, "run/checkpoint.pt")
+    with np.load("set.npz") as file, torch.no_grad():
+        raw = model.features[0](torch.tensor(file["images"]).permute(0, 3, 1, 2) / 255)
+    torch.testing.assert_close(model.features[1].running_mean, raw.double().mean((0, 2, 3)).float())

@@ -28,9 +28,9 @@ from adderops.training.settings import Settings
 from adderops.training.step import Replayed, Step
 from adderops.training.team import Team
 
-# BatchNorm's running mean lags for this many steps, when it is as far from zero as an adder layer's.
-# After a shorter epoch the statistics are measured afresh, on at most so many batches.
-_SETTLING_STEPS, _MEASURED_BATCHES = 100, 16
+# BatchNorm's running averages trail the weights, and raw adder outputs drift by many deviations meanwhile.
+# So each epoch ends by measuring them afresh, on about as many batches as a running average spans.
+_MEASURED_BATCHES = 16
 
 
 class Trainer:
@@ -163,9 +163,8 @@ class Trainer:
         loss, top1 = (total / steps / team.size for total in team.total(self._step.totals))
         if not math.isfinite(loss):
             raise FloatingPointError(f"the loss became {loss} in epoch {epoch + 1}: try a lower --lr")
-        if steps < _SETTLING_STEPS:
-            sample = self.train.batches(order[ours][: _MEASURED_BATCHES * share], share)
-            update_bn((self._normalise(pixels) for pixels, _ in sample), self.model)
+        sample = self.train.batches(order[ours][: _MEASURED_BATCHES * share], share)
+        update_bn((self._normalise(pixels) for pixels, _ in sample), self.model)
         row = {"epoch": epoch + 1, "lr": settings.learning_rate(epoch)}
         row |= {"train_loss": loss, "train_top1": 100 * top1}
         if self.test is not None:
