@@ -1,5 +1,7 @@
 """The C++ adder kernels: every instruction set, Arm under qemu, and under the sanitizers."""
 
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -29,10 +31,16 @@ TILED = {
     "few-pixels": Case(1, 140, 22, (2, 1), groups=2),
     "long-windows": Case(1, 9001, 37, (1, 1), **POINTWISE),
     "long-rows": Case(1, 8, 8, (1, 4500), (1, 3), padding=(0, 1), groups=8),
+    "filter-lanes": Case(3, 70, 62, (9, 11)),
+    "filter-lanes-strided": Case(9, 30, 96, (13, 12), (3, 4), (2, 2), (1, 2)),
+    "filter-lanes-dilated": Case(1, 32, 32, (5, 170), dilation=(6, 2), padding=(6, 0)),
+    "filter-lanes-pointwise": Case(1, 540, 31, (30, 30), **POINTWISE),
+    "tiny-output": Case(11, 3, 5, (9, 10), (8, 8), padding=(0, 0)),
     "depthwise-rows": Case(2, 5, 5, (23, 37), (3, 5), padding=(4, 1), dilation=(2, 3), groups=5),
     "wide-depthwise": Case(2, 83, 83, (9, 11), stride=(3, 2), groups=83),
 }
 PREFETCHED = {
+    "filter-lanes": Case(5, 32, 64, (48, 48)),
     "dense": Case(9, 4, 4, (160, 160), stride=(2, 2)),
     "depthwise": Case(3, 16, 16, (140, 140), stride=(2, 2), groups=16),
 }
@@ -91,6 +99,11 @@ class TestSkipping:
         input[1, 18, 4, 5] = value
         check(self.CASE, device, input, *others)
 
+    def test_constant_upstream_gradient(self, device):
+        case = Case(4, 8, 512, (14, 14))
+        input, weight, bias, grad = self.tensors(case)
+        check(case, device, input / 100, weight, bias, torch.full_like(grad, 0.1))
+
     def test_weights_on_the_edges_of_the_range(self, device):
         input, weight, bias, grad = self.tensors()
         check(self.CASE, device, input.clamp(max=1), weight.round(), bias, grad)
@@ -114,6 +127,48 @@ class TestSkipping:
 def test_layers_beyond_the_cache(device, threads, case, layout):
     threads(2)
     check(case, device, *in_layout(layout, case.tensors()))
+
+
+@pytest.mark.parametrize("cpu_variant", ["sanitized"], indirect=True)
+def test_random_wide_layers(device, threads):
+    """Channel counts that fill whole vectors, which put channels in the lanes on AVX-512."""
+    wide = st.sampled_from([29, 32, 58, 64])
+
+    @settings(max_examples=100, suppress_health_check=list(HealthCheck))
+    @given(
+        formula.cases(),
+        wide,
+        wide,
+        st.lists(st.sampled_from(list(LAYOUTS.values())), min_size=4, max_size=4),
+        st.integers(1, 5),
+    )
+    def matches(case, in_channels, out_channels, layouts, count):
+        threads(count)
+        stride = tuple(min(s, k, 2) for s, k in zip(case.stride, case.kernel, strict=True))
+        case = dataclasses.replace(
+            case, in_channels=in_channels, out_channels=out_channels, groups=1, stride=stride
+        )
+        check(
+            case,
+            device,
+            *(in_layout(each, [t])[0] for each, t in zip(layouts, case.tensors(), strict=True)),
+            sign=count == 5,
+        )
+
+    matches()
+
+
+@over("layout", LAYOUTS)
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
+def test_wide_layer_passes_on_non_finite_values(device, layout, value):
+    case = Case(2, 32, 32, (7, 7), stride=(2, 2))
+    tensors = in_layout(layout, case.tensors())
+    tensors[0][1, 3, 2, 3] = tensors[3][1, 0, 3, 3] = value
+    output, input_grad, _ = run(case, device, *tensors)
+    expected = formula.adder_conv2d(case, *tensors)
+    assert torch.equal(output.isfinite(), expected[0].isfinite())
+    assert input_grad[0].isfinite().all()
+    assert not input_grad[1, :, 6, 6].isfinite().any()
 
 
 def test_random_layers_on_any_number_of_threads(threads):

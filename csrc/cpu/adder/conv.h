@@ -108,6 +108,14 @@ template <class T> struct WindowLanes {
   static void forward(const Call<T> &), input_grad(const Call<T> &), weight_grad(const Call<T> &);
 };
 
+// A vector's lanes are neighbouring target channels, for the layers where that beats pixels. It exists for
+// float on AVX-512, since narrower vectors gain more from skipping terms.
+template <class T> struct FilterLanes : PixelLanes<T> {
+  static void forward(const Call<T> &), input_grad(const Call<T> &);
+};
+template <> void FilterLanes<float>::forward(const Call<float> &);
+template <> void FilterLanes<float>::input_grad(const Call<float> &);
+
 // A vector's lanes are neighbouring pixels of one row, which is not packed: for contiguous depthwise layers.
 template <class T> struct RowLanes : PixelLanes<T> {
   static bool suits(const Conv &);

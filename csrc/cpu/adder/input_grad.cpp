@@ -71,6 +71,24 @@ template <class T> void add_every_term(const Chunk<T> &chunk, const T *weight, b
   });
 }
 
+// A gather tries every tap on every input pixel, though a tiny output leaves each pixel only a few.
+template <class T> bool most_taps_miss(const Conv &conv) {
+  return conv.output.pixels() <= 64 && conv.window >= kLanes<T> &&
+         conv.input.pixels() / conv.stride[0] / conv.stride[1] >= 6 * conv.output.pixels();
+}
+
+// A few images at a time, which bounds the unfolded windows.
+template <class T> void scatter_by_windows(const Call<T> &call) {
+  const int64_t step = ceil_div(32, call.conv.output.pixels());
+  for (int64_t n = 0; n < call.conv.batch; n += step) {
+    Conv conv = call.conv;
+    conv.batch = std::min(step, conv.batch - n);
+    const int64_t at = n * conv.input.batch_stride;
+    WindowLanes<T>::input_grad({conv, call.runtime, call.input + at, call.weight,
+                                call.operand + n * conv.output.batch_stride, call.result + at, call.sign});
+  }
+}
+
 // Strided and pointwise layers have too few taps in a phase to repay measuring and sorting.
 template <class T> bool may_skip(const Call<T> &call) {
   const Conv &conv = call.conv;
@@ -96,6 +114,8 @@ template <class T> double skipping_cycles(const Call<T> &call) {
 } // namespace
 
 template <class T> void PixelLanes<T>::input_grad(const Call<T> &call) {
+  if (most_taps_miss<T>(call.conv))
+    return scatter_by_windows(call);
   const Stencil stencil = Stencil::of_input(call.conv);
   clear_if_uncovered(call, stencil);
   if (stencil.empty())

@@ -22,6 +22,20 @@ template <class T> struct Lists {
   int32_t inside, above;
 };
 
+// Sums of one sign round with a bias, which cancelling against sum g would magnify.
+template <class T> bool signs_are_mixed(const Chunk<T> &chunk) {
+  Vec<T> net{}, gross{};
+  for (int64_t v = 0; v < chunk.tile.source_vectors; v += 8) {
+    Vec<T> total{};
+    for (int64_t c = 0; c < chunk.sources.size(); ++c) {
+      const Vec<T> g = load(chunk.cells + c * chunk.tile.source_map.stride() + v * kLanes<T>);
+      total += g, gross += abs(g);
+    }
+    net += abs(total);
+  }
+  return 4 * sum(net) < 3 * sum(gross);
+}
+
 // Returns false if an input is NaN, or so large that w + 1 would round too coarsely for the weights near it.
 template <class T> bool measure_range(const T *x, int64_t vectors, Lists<T> &lists) {
   constexpr T kLargest = 30;
@@ -88,6 +102,8 @@ __attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Entry
 
 template <class T> bool add_input_grad_skipping(const Chunk<T> &chunk, const T *weight) {
   thread_local Scratch entry_memory, list_memory;
+  if (!signs_are_mixed(chunk))
+    return false;
   Lists<T> *lists = list_memory.get<Lists<T>>(chunk.rows);
   for (int64_t row = 0; row < chunk.rows; ++row)
     if (!measure_range(chunk.operand + row * chunk.stride, chunk.tile.vectors, lists[row]))

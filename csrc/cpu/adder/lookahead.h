@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cpu/simd.h"
-#include "plan.h"
+#include "stencil.h"
 
 namespace adderops {
 

@@ -28,7 +28,7 @@ constexpr double kCopyVector = 3, kRevisitVector = 2, kMapLine = 8, kStartTile =
 Plan::Plan(const Workload &work)
     : source_channels(work.stencil.source.channels / work.groups),
       target_channels(work.stencil.target.channels / work.groups), threads(work.threads),
-      sizes_{work.images, work.stencil.rows.targets, work.stencil.columns.targets}, groups_(work.groups),
+      grid_{{work.images, work.stencil.rows.targets, work.stencil.columns.targets}, {}}, groups_(work.groups),
       lanes_(kVectorBytes / work.element_size) {
   const Planes shared_rows(work.stencil.rows, true), own_rows(work.stencil.rows, false);
   const Planes shared_columns(work.stencil.columns, true), own_columns(work.stencil.columns, false);
@@ -43,7 +43,7 @@ Plan::Plan(const Workload &work)
       trial.cut_pixels(shared_rows, *columns, cells);
       if (std::exchange(tiles, trial.tiles()) == trial.tiles())
         continue;
-      const int64_t height = ceil_div(sizes_[1], trial.parts_[1]);
+      const int64_t height = ceil_div(grid_.sizes[1], trial.grid_.parts[1]);
       trial.share_rows = std::ssize(shared_rows.planes) * (height + shared_rows.halo) <=
                          std::ssize(own_rows.planes) * height;
       trial.cycles = trial.cut_channels(work, trial.share_rows ? shared_rows : own_rows, *columns);
@@ -55,11 +55,12 @@ Plan::Plan(const Workload &work)
 
 // Whole images if they fit in `cells`, or else whole rows, or else parts of rows.
 void Plan::cut_pixels(const Planes &rows, const Planes &columns, int64_t cells) {
-  const int64_t min_rows = std::min(sizes_[1], rows.halo ? kMinRows : 1);
-  parts_[2] = ceil_div(sizes_[2], round_up(std::max(cells / min_rows, kMinCells), lanes_));
-  const int64_t lines = std::max<int64_t>(1, cells / columns.pitch(part(sizes_[2], parts_[2], 0, lanes_)));
-  parts_[1] = ceil_div(sizes_[1], lines);
-  parts_[0] = ceil_div(sizes_[0], std::max<int64_t>(1, lines / sizes_[1]));
+  const int64_t min_rows = std::min(grid_.sizes[1], rows.halo ? kMinRows : 1);
+  grid_.parts[2] = ceil_div(grid_.sizes[2], round_up(std::max(cells / min_rows, kMinCells), lanes_));
+  const int64_t lines =
+      std::max<int64_t>(1, cells / columns.pitch(part(grid_.sizes[2], grid_.parts[2], 0, lanes_)));
+  grid_.parts[1] = ceil_div(grid_.sizes[1], lines);
+  grid_.parts[0] = ceil_div(grid_.sizes[0], std::max<int64_t>(1, lines / grid_.sizes[1]));
 }
 
 // Chooses slices, blocks and chunks for the tiles as cut, and returns the estimate for the whole pass.
@@ -120,12 +121,6 @@ double Plan::cut_channels(const Workload &work, const Planes &rows, const Planes
   const double excess =
       std::max(source_bytes / kSourceBytes, target_bytes * std::min(targets, lanes_) / kTargetBytes);
   return best * std::max(1.0, 1 + std::log2(excess) / 2);
-}
-
-Box Plan::box(int64_t tile) const {
-  return {part(sizes_[0], parts_[0], tile / (parts_[1] * parts_[2])),
-          part(sizes_[1], parts_[1], tile / parts_[2] % parts_[1]),
-          part(sizes_[2], parts_[2], tile % parts_[2], lanes_)};
 }
 
 Block Plan::block(int64_t index) const {

@@ -7,8 +7,17 @@
 
 namespace adderops {
 
-struct Box {
-  Range images, rows, columns;
+// Images, rows and columns of targets, each cut into parts.
+struct Grid {
+  int64_t sizes[3], parts[3];
+
+  int64_t tiles() const { return parts[0] * parts[1] * parts[2]; }
+  // Columns are cut at multiples of `unit`.
+  Box box(int64_t tile, int64_t unit = 1) const {
+    return {part(sizes[0], parts[0], tile / (parts[1] * parts[2])),
+            part(sizes[1], parts[1], tile / parts[2] % parts[1]),
+            part(sizes[2], parts[2], tile % parts[2], unit)};
+  }
 };
 
 struct Block {
@@ -35,9 +44,9 @@ class Plan {
 public:
   explicit Plan(const Workload &work);
 
-  int64_t tiles() const { return parts_[0] * parts_[1] * parts_[2]; }
+  int64_t tiles() const { return grid_.tiles(); }
   int64_t blocks() const { return group_parts_ * channel_parts_; }
-  Box box(int64_t tile) const;
+  Box box(int64_t tile) const { return grid_.box(tile, lanes_); }
   Block block(int64_t index) const;
 
   int64_t source_channels, target_channels; // of one group
@@ -51,7 +60,7 @@ private:
   void cut_pixels(const Planes &rows, const Planes &columns, int64_t cells);
   double cut_channels(const Workload &work, const Planes &rows, const Planes &columns);
 
-  int64_t sizes_[3], parts_[3] = {}; // images, rows, columns
+  Grid grid_;
   int64_t groups_, lanes_, group_parts_ = 1, channel_parts_ = 1;
 };
 

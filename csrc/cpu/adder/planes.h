@@ -60,15 +60,6 @@ struct Planes {
       }
     return pitch;
   }
-
-  // The source pixels that a range of targets reads, and those between them.
-  Range source_pixels(Range targets) const {
-    const int64_t step = axis.source_step;
-    return {std::max<int64_t>(0, targets.begin * step + planes.front().offset),
-            std::min(axis.sources, (targets.end - 1) * step +
-                                       std::max(planes.back().offset, planes.front().offset + halo * step) +
-                                       1)};
-  }
 };
 
 } // namespace adderops

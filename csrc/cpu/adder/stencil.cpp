@@ -34,7 +34,32 @@ Axis input_axis(const Conv &conv, int axis) {
   return result;
 }
 
+Range clipped(Range range, int64_t size) {
+  return {std::clamp<int64_t>(range.begin, 0, size), std::clamp<int64_t>(range.end, 0, size)};
+}
+
 } // namespace
+
+Range Axis::reach(Range of) const {
+  int64_t low = INT64_MAX, high = INT64_MIN;
+  for (const Phase &phase : phases)
+    for (const Tap &tap : {phase.taps.front(), phase.taps.back()})
+      low = std::min(low, tap.offset), high = std::max(high, tap.offset);
+  return {of.begin * source_step + low, (of.end - 1) * source_step + high + 1};
+}
+
+Box Stencil::source_box(const Box &targets) const {
+  return {targets.images, clipped(rows.reach(targets.rows), rows.sources),
+          clipped(columns.reach(targets.columns), columns.sources)};
+}
+
+Box Stencil::target_box(const Box &targets) const {
+  const auto pixels = [&](Range of, int64_t step, int axis) {
+    return clipped({of.begin * step, of.end * step}, target.size[axis]);
+  };
+  return {targets.images, pixels(targets.rows, rows.target_step, 0),
+          pixels(targets.columns, columns.target_step, 1)};
+}
 
 Stencil Stencil::of_output(const Conv &conv) {
   return {output_axis(conv, 0), output_axis(conv, 1), conv.input, conv.output};

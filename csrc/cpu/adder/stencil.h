@@ -11,6 +11,10 @@
 
 namespace adderops {
 
+struct Box {
+  Range images, rows, columns;
+};
+
 // Along one axis, target i of a phase is pixel `first + i * target_step`. Each of its taps reads source pixel
 // `i * source_step + offset`, or zero outside the source.
 struct Axis {
@@ -26,6 +30,9 @@ struct Axis {
   int64_t target_step, sources, source_step;
 
   int64_t target(const Phase &phase, int64_t i) const { return phase.first + i * target_step; }
+
+  // From the first to the last source pixel that some targets read, padding included.
+  Range reach(Range of) const;
 
   // Which of `count` targets from `first` on read inside the source at `offset`, counted from `first`.
   Range inside(int64_t offset, int64_t first, int64_t count) const {
@@ -43,6 +50,10 @@ struct Stencil {
 
   static Stencil of_output(const Conv &conv);
   static Stencil of_input(const Conv &conv);
+
+  // The pixels that a box of targets reads, and those that it covers in all phases.
+  Box source_box(const Box &targets) const;
+  Box target_box(const Box &targets) const;
 
   bool empty() const { return rows.phases.empty() || columns.phases.empty(); }
 };

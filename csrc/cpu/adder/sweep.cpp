@@ -120,14 +120,9 @@ private:
   void look_ahead(int64_t t, int64_t group, int64_t c) {
     Box box = plan_.box(t);
     const auto add_targets = [&](const T *tensor) {
-      const auto pixels = [&](Range targets, const Axis &axis, int i) {
-        return Range{targets.begin * axis.target_step,
-                     std::min(stencil_.target.size[i], targets.end * axis.target_step)};
-      };
       const Axis &y = stencil_.rows;
-      work_.ahead.add(tensor, stencil_.target,
-                      {box.images, pixels(box.rows, y, 0), pixels(box.columns, stencil_.columns, 1)},
-                      targets_of(group), y.phases.size() == 1 ? y.target_step : 1);
+      work_.ahead.add(tensor, stencil_.target, stencil_.target_box(box), targets_of(group),
+                      y.phases.size() == 1 ? y.target_step : 1);
     };
     if ((c += plan_.chunk) >= plan_.source_channels) {
       add_targets(pass_.result);
@@ -141,10 +136,8 @@ private:
       }
       add_targets(pass_.operand);
     }
-    work_.ahead.add(
-        pass_.source, stencil_.source,
-        {box.images, sweep_.rows_.source_pixels(box.rows), sweep_.columns_.source_pixels(box.columns)},
-        sources_of(group, c), sweep_.rows_.taps == 1 ? stencil_.rows.source_step : 1);
+    work_.ahead.add(pass_.source, stencil_.source, stencil_.source_box(box), sources_of(group, c),
+                    sweep_.rows_.taps == 1 ? stencil_.rows.source_step : 1);
   }
 
   static Workspace<T> &workspace() {

@@ -1,0 +1,319 @@
+// The expanded forward pass and the input gradient with target channels in the lanes. Here the weights are
+// packed and source values are broadcast from where they lie, so no lane is spent on a halo or on a map's
+// last pixels.
+//
+// A tile's pixels are sorted into regions whose taps are either all padding or none. Padded taps then cost
+// nothing, which on an 8 x 8 map is a sixth of the terms.
+#include "filter_tiles.h"
+#include "filters.h"
+#include "packed_filters.h"
+#include "plan.h"
+
+#ifdef __AVX512F__
+namespace adderops {
+namespace {
+
+using namespace filter_tiles;
+
+// Enough pixels to repay packing the weights, and few enough that their sums stay in the second-level cache.
+constexpr int64_t kTilePixels = 768, kStagedElements = 1 << 18;
+// Terms of a target between two visits to its sum: bounds both the rounding and the packed weights.
+constexpr int64_t kChunkSteps = 512;
+constexpr int64_t kMaxTaps = 49;
+
+// The vectors in a register tile, or 0 if too many lanes would idle. The input gradient also holds x, and so
+// has room for half as many. A single vector would need a load for every term.
+int64_t tile_vectors(int64_t channels, bool forward) {
+  for (int64_t vectors = forward ? 4 : 2; vectors > 1; vectors /= 2)
+    if (10 * channels >= 9 * round_up(channels, vectors * L))
+      return vectors;
+  return 0;
+}
+
+// Targets of one phase along one axis, and those of its taps that they all read inside the source.
+struct Stretch {
+  const Axis::Phase *phase;
+  Range targets;
+  std::vector<Axis::Tap> taps;
+};
+
+std::vector<Stretch> stretches(const Axis &axis) {
+  std::vector<Stretch> result;
+  for (const Axis::Phase &phase : axis.phases)
+    for (int64_t first = 0; first < phase.targets; first = result.back().targets.end) {
+      Stretch &stretch = result.emplace_back(Stretch{&phase, {first, phase.targets}, {}});
+      for (const Axis::Tap &tap : phase.taps) {
+        const Range inside = axis.inside(tap.offset, 0, phase.targets);
+        if (first < inside.end)
+          stretch.targets.end =
+              std::min(stretch.targets.end, first < inside.begin ? inside.begin : inside.end);
+        if (inside.begin <= first && first < inside.end)
+          stretch.taps.push_back(tap);
+      }
+    }
+  return result;
+}
+
+struct Region {
+  const Stretch &rows, &columns;
+  Range pixels;
+};
+
+struct Workspace {
+  Scratch source, held, out, weights, sums, pixels;
+  std::vector<Region> regions;
+  Lookahead ahead;
+};
+
+class Pass {
+public:
+  Pass(const Call<float> &call, const Stencil &stencil, bool forward)
+      : call_(call), stencil_(stencil), forward_(forward), rows_(stretches(stencil.rows)),
+        columns_(stretches(stencil.columns)), width_(L * tile_vectors(stencil.target.channels, forward)) {}
+
+  int64_t width() const { return width_; }
+
+  void run(void (*run_job)(const Job &)) const {
+    const int64_t threads = call_.threads(forward_ ? 1 : 1.5),
+                  blocks = ceil_div(stencil_.target.channels, width_);
+    Grid grid{{conv_.batch, stencil_.rows.targets, stencil_.columns.targets}, {}};
+    const auto &[sizes, parts] = grid;
+    int64_t pixels = std::max<int64_t>(kTilePixels / phases_, 128);
+    if (!stencil_.source.channels_last())
+      pixels = std::min(pixels, kStagedElements / stencil_.source.channels);
+    pixels = std::min(pixels, ceil_div(sizes[0] * sizes[1] * sizes[2], ceil_div(threads, blocks)));
+    const int64_t image = std::max(sizes[1] * sizes[2], stencil_.source.pixels() / 4);
+    grid.parts[0] = ceil_div(sizes[0], std::max<int64_t>(1, pixels / image));
+    grid.parts[1] = ceil_div(sizes[1], std::max<int64_t>(1, pixels / sizes[2]));
+    grid.parts[2] = ceil_div(sizes[2], pixels);
+    if (const int axis = parts[2] > 1 ? 2 : parts[1] > 1; grid.tiles() * blocks % threads)
+      grid.parts[axis] = std::min(sizes[axis], round_up(parts[axis], threads));
+    // A task is a run of (tile, block) pairs, so that the threads' shares differ by at most one.
+    const int64_t pairs = grid.tiles() * blocks,
+                  tasks = std::min(pairs, threads * std::clamp<int64_t>(pairs / blocks / threads / 2, 1, 4));
+    parallel_tasks(call_.runtime, threads, tasks, [&](int64_t task) {
+      thread_local Workspace work;
+      for (Range rest = part(pairs, tasks, task); rest.size() > 0;) {
+        const int64_t tile = rest.begin / blocks, end = std::min(rest.end, (tile + 1) * blocks);
+        run_tile(work, run_job, grid.box(tile), {rest.begin - tile * blocks, end - tile * blocks},
+                 end < rest.end ? grid.box(tile + 1) : Box{});
+        rest.begin = end;
+      }
+    });
+  }
+
+private:
+  Range channels_of(int64_t block) const {
+    return {block * width_, std::min(stencil_.target.channels, (block + 1) * width_)};
+  }
+
+  void run_tile(Workspace &work, void (*run_job)(const Job &), const Box &box, Range blocks,
+                const Box &next) const {
+    const int64_t sources = stencil_.source.channels,
+                  chunk =
+                      std::min(sources, round_up(ceil_div(kChunkSteps * phases_, conv_.weight.pixels()), L));
+    const float *source_tensor = forward_ ? call_.input : call_.operand;
+    const float *held_tensor = !forward_ ? call_.input : call_.epilogue ? call_.epilogue->residual : nullptr;
+    const Staging source(stencil_.source, stencil_.source_box(box), {0, sources});
+    const float *values = source.read(source_tensor, work.source);
+    PackedFilters filters(call_, forward_, width_, chunk, work.weights);
+    const Pixel *pixels = nullptr;
+    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+      const Range channels = channels_of(block);
+      const Staging target(stencil_.target, stencil_.target_box(box), channels);
+      if (!pixels || channels.size() < width_)
+        pixels = list_pixels(work, box, source, values, target);
+      const float *held = target.read(held_tensor, work.held);
+      float *out = target.writable(call_.result, work.out);
+      Epilogue<float> epilogue{};
+      if (call_.epilogue)
+        epilogue = {call_.epilogue->scale + channels.begin, call_.epilogue->shift + channels.begin, held,
+                    call_.epilogue->activation};
+
+      work.ahead.clear();
+      if (Lookahead::pays(conv_, sizeof(float))) {
+        const bool same_tile = block + 1 < blocks.end;
+        const Box &after = same_tile ? box : next;
+        if (!same_tile && next.images.size() > 0)
+          work.ahead.add(source_tensor, stencil_.source, stencil_.source_box(next), {0, sources});
+        for (const float *tensor : {held_tensor, static_cast<const float *>(call_.result)})
+          work.ahead.add(tensor, stencil_.target, stencil_.target_box(after),
+                         channels_of(same_tile ? block + 1 : 0));
+      }
+      work.ahead.pace(work.regions.back().pixels.end * ceil_div(sources, chunk));
+
+      for (int64_t c = 0; c < sources; c += chunk) {
+        const int64_t count = std::min(chunk, sources - c);
+        filters.pack(channels, {c, c + count});
+        for (const Region &region : work.regions) {
+          Read reads[kMaxTaps];
+          uint64_t inside = 0;
+          const int64_t size = list_reads(region, source, filters, count, reads, inside);
+          alignas(kCacheLine) float constant[4 * L] = {};
+          if (forward_ && c == 0 && call_.operand)
+            std::copy_n(call_.operand + channels.begin, channels.size(), constant);
+          if (forward_)
+            filters.add_constants(inside, constant);
+          run_job({{pixels + region.pixels.begin, pixels + region.pixels.end},
+                   {reads, reads + size},
+                   values + c,
+                   filters.data(),
+                   held,
+                   out,
+                   channels.size(),
+                   c == 0,
+                   c + count == sources,
+                   constant,
+                   call_.epilogue ? &epilogue : nullptr,
+                   work.ahead});
+        }
+      }
+      target.write_back(out, call_.result);
+    }
+  }
+
+  const Pixel *list_pixels(Workspace &work, const Box &box, const Staging &source, const float *values,
+                           const Staging &target) const {
+    const Axis &y = stencil_.rows, &x = stencil_.columns;
+    const int64_t pitch = x.reach(box.columns).size() + L;
+    const float *sums = forward_ ? sum_windows(work.sums, box, source, values, pitch) : nullptr;
+    Pixel *first = work.pixels.get<Pixel>(box.images.size() * box.rows.size() * box.columns.size() * phases_),
+          *pixel = first;
+    const auto within = [](Range a, Range b) {
+      return Range{std::max(a.begin, b.begin), std::min(a.end, b.end)};
+    };
+    const int64_t source_step = x.source_step * source.stride(1),
+                  target_step = x.target_step * target.stride(1);
+    work.regions.clear();
+    for (const Stretch &rows : rows_)
+      for (const Stretch &columns : columns_) {
+        const Range r = within(rows.targets, box.rows), q = within(columns.targets, box.columns);
+        if (r.size() <= 0 || q.size() <= 0)
+          continue;
+        const int64_t begin = pixel - first;
+        for (int64_t n = box.images.begin; n < box.images.end; ++n)
+          for (int64_t row = r.begin; row < r.end; ++row) {
+            const int64_t from = source.offset(n, row * y.source_step, q.begin * x.source_step);
+            const int64_t to =
+                target.offset(n, y.target(*rows.phase, row), x.target(*columns.phase, q.begin));
+            const int64_t line = ((n - box.images.begin) * box.rows.size() + row - box.rows.begin) * pitch +
+                                 (q.begin - box.columns.begin) * x.source_step;
+            for (int64_t i = 0, step = x.source_step; i < q.size(); ++i)
+              *pixel++ = {int32_t(from + i * source_step), int32_t(to + i * target_step),
+                          sums ? sums[line + i * step] : 0};
+          }
+        work.regions.push_back({rows, columns, {begin, pixel - first}});
+      }
+    return first;
+  }
+
+  // The sum of x over the window at every source column, in lines of `pitch` for each image and target row.
+  const float *sum_windows(Scratch &memory, const Box &box, const Staging &source, const float *values,
+                           int64_t pitch) const {
+    const Axis &y = stencil_.rows, &x = stencil_.columns;
+    const Range rows = y.reach(box.rows), columns = x.reach(box.columns);
+    const Box inside = stencil_.source_box(box);
+    const int64_t channels = stencil_.source.channels, step = source.stride(1);
+    float *plane = memory.get<float>((rows.size() + box.images.size() * box.rows.size()) * pitch),
+          *sums = plane + rows.size() * pitch, *line = sums;
+    std::fill(plane, sums, 0.f);
+    for (int64_t n = box.images.begin; n < box.images.end; ++n) {
+      for (int64_t r = inside.rows.begin; r < inside.rows.end; ++r)
+        for (int64_t q = inside.columns.begin; q < inside.columns.end; q += L) {
+          const int64_t count = std::min<int64_t>(L, inside.columns.end - q);
+          const float *from = values + source.offset(n, r, q);
+          Vec<float> totals[L] = {};
+          for (int64_t c = 0; c < channels; c += L) {
+            ADDEROPS_UNROLL
+            for (int p = 0; p < L; ++p)
+              if (p < count)
+                totals[p] += load_first(from + p * step + c, std::min<int64_t>(L, channels - c));
+          }
+          store(plane + (r - rows.begin) * pitch + q - columns.begin, sum_each(totals));
+        }
+      for (int64_t r = box.rows.begin; r < box.rows.end; ++r, line += pitch)
+        for (int64_t q = 0; q <= (box.columns.size() - 1) * x.source_step; q += L) {
+          Vec<float> total{};
+          for (const Axis::Tap &i : y.phases[0].taps)
+            for (const Axis::Tap &j : x.phases[0].taps)
+              total += load(plane + (r * y.source_step + i.offset - rows.begin) * pitch +
+                            box.columns.begin * x.source_step + j.offset - columns.begin + q);
+          store(line + q, total);
+        }
+    }
+    return sums;
+  }
+
+  // Also sets a bit of `inside` for each tap that is read.
+  static int64_t list_reads(const Region &region, const Staging &source, const PackedFilters &filters,
+                            int64_t count, Read *reads, uint64_t &inside) {
+    int64_t size = 0;
+    for (const Axis::Tap &i : region.rows.taps)
+      for (const Axis::Tap &j : region.columns.taps) {
+        const int64_t tap = filters.tap(i, j);
+        inside |= uint64_t(1) << tap;
+        const Read read{i.offset * source.stride(0) + j.offset * source.stride(1), tap * count, count};
+        Read *last = size ? reads + size - 1 : nullptr;
+        if (last && last->source + last->count == read.source && last->row + last->count == read.row)
+          last->count += count;
+        else
+          reads[size++] = read;
+      }
+    return size;
+  }
+
+  const Call<float> &call_;
+  const Stencil &stencil_;
+  const bool forward_;
+  const Conv &conv_ = call_.conv;
+  const std::vector<Stretch> rows_, columns_;
+  const int64_t width_; // of a block of target channels
+  const int64_t phases_ = stencil_.rows.phases.size() * stencil_.columns.phases.size();
+};
+
+template <class Term> void run(const Call<float> &call, const Stencil &stencil) {
+  const Pass pass(call, stencil, Term::kForward);
+  if constexpr (Term::kForward)
+    if (pass.width() == 4 * L)
+      return pass.run(run_job<Term, 4>);
+  pass.run(run_job<Term, 2>);
+}
+
+bool suits(const Conv &conv, const Image &source, const Image &target, bool forward) {
+  // Every input pixel has a phase, and a tile reads few pixels that are not under it.
+  for (int axis : {0, 1}) {
+    const int64_t kernel = conv.weight.size[axis], stride = conv.stride[axis], dilation = conv.dilation[axis];
+    if (stride > std::min({kernel, conv.input.size[axis], int64_t(2)}) || dilation > (stride > 1 ? 1 : 8) ||
+        2 * conv.padding[axis] > kernel * dilation)
+      return false;
+  }
+  // Offsets within a tile are 32-bit, and channels are summed in one go.
+  const auto moderate = [](const Image &image) {
+    return image.channels <= 4096 && image.elements(1) < (1 << 28);
+  };
+  // Large contiguous maps fill pixel lanes well, and would have to be transposed for these.
+  const bool gains = (source.channels_last() && target.channels_last()) || conv.output.pixels() <= 1024;
+  return gains && conv.groups == 1 && conv.weight.pixels() <= kMaxTaps && moderate(source) &&
+         moderate(target) && source.channels >= L && tile_vectors(target.channels, forward);
+}
+
+} // namespace
+
+template <> void FilterLanes<float>::forward(const Call<float> &call) {
+  if (call.direct || !suits(call.conv, call.conv.input, call.conv.output, true) ||
+      !measure_filters(call).expandable)
+    return PixelLanes::forward(call);
+  with_ports<float>([&](auto on_fma) { run<Forward<on_fma>>(call, Stencil::of_output(call.conv)); });
+}
+
+template <> void FilterLanes<float>::input_grad(const Call<float> &call) {
+  if (!suits(call.conv, call.conv.output, call.conv.input, false))
+    return PixelLanes::input_grad(call);
+  const Stencil stencil = Stencil::of_input(call.conv);
+  if (call.sign)
+    return run<InputGrad<Sign<float>, false>>(call, stencil);
+  with_ports<float>([&](auto on_fma) { run<InputGrad<HardTanh<float>, on_fma>>(call, stencil); });
+}
+
+} // namespace adderops
+#endif

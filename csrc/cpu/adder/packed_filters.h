@@ -1,0 +1,89 @@
+// A block of target channels' weights for a chunk of source channels, as [tap][source][target].
+#pragma once
+
+#include "staging.h"
+
+namespace adderops {
+
+class PackedFilters {
+public:
+  // Rows are `width` long, with zeros past the last target. A chunk has up to `chunk` sources.
+  PackedFilters(const Call<float> &call, bool forward, int64_t width, int64_t chunk, Scratch &memory)
+      : call_(call), forward_(forward), width_(width),
+        packed_(memory.get<float>((chunk + 2) * taps_ * width)), sums_(packed_ + chunk * taps_ * width) {}
+
+  const float *data() const { return packed_; }
+  int64_t tap(const Axis::Tap &i, const Axis::Tap &j) const { return (i.weight + j.weight) / tap_stride_; }
+
+  void pack(Range targets, Range sources) {
+    const int64_t channel_stride = tap_stride_ == 1 ? taps_ : 1, count = sources.size(),
+                  window = call_.conv.window;
+    const int64_t target_stride = forward_ ? window : channel_stride,
+                  source_stride = forward_ ? channel_stride : window;
+    const float *from = call_.weight + targets.begin * target_stride + sources.begin * source_stride;
+    const auto row = [packed = packed_, count, width = width_](int64_t tap, int64_t source) {
+      return packed + (tap * count + source) * width;
+    };
+    if (round_up(targets.size(), L) < width_)
+      std::fill(packed_, row(taps_, 0), 0.f);
+    if (target_stride == 1) {
+      for (int64_t s = 0; s < count; ++s)
+        for (int64_t t = 0; t < taps_; ++t)
+          for (int64_t i = 0; i < targets.size(); i += L)
+            store(row(t, s) + i, load_first(from + s * source_stride + t * tap_stride_ + i,
+                                            std::min<int64_t>(L, targets.size() - i)));
+    } else if (source_stride == 1) {
+      for (int64_t t = 0; t < taps_; ++t)
+        transpose_runs<true>(from + t * tap_stride_, target_stride, targets.size(), count,
+                             [&](int64_t s) { return row(t, s); });
+    } else { // taps are innermost, and in the forward pass one source's follow another's
+      for (int64_t s = 0, t = 0; s < count;)
+        transpose_runs<true>(from + s * source_stride, target_stride, targets.size(),
+                             forward_ ? count * taps_ : taps_, [&](int64_t) {
+                               float *to = row(t, s);
+                               if (++t == taps_)
+                                 t = 0, ++s;
+                               return to;
+                             });
+    }
+    if (forward_)
+      sum_taps(count);
+  }
+
+  // What the weights add to the expanded form: -w under the taps in `inside`, and -|w| under the others.
+  void add_constants(uint64_t inside, float *totals) const {
+    for (int64_t i = 0; i < width_; i += L) {
+      Vec<float> total = load(totals + i);
+      for (int64_t t = 0; t < taps_; ++t)
+        total -= load(sums_ + (2 * t + (inside >> t & 1)) * width_ + i);
+      store(totals + i, total);
+    }
+  }
+
+private:
+  static constexpr int L = kLanes<float>;
+
+  // For each tap, a row of sum |w| and a row of sum w.
+  void sum_taps(int64_t count) {
+    for (int64_t t = 0; t < taps_; ++t)
+      for (int64_t i = 0; i < width_; i += 2 * L) {
+        Vec<float> plain[2] = {}, absolute[2] = {};
+        for (int64_t s = 0; s < count; ++s)
+          for (int v = 0; v < 2; ++v) {
+            const Vec<float> w = load(packed_ + (t * count + s) * width_ + i + v * L);
+            plain[v] += w, absolute[v] += abs(w);
+          }
+        for (int v = 0; v < 2; ++v)
+          store(sums_ + 2 * t * width_ + i + v * L, absolute[v]),
+              store(sums_ + (2 * t + 1) * width_ + i + v * L, plain[v]);
+      }
+  }
+
+  const Call<float> &call_;
+  const bool forward_;
+  const int64_t width_, taps_ = call_.conv.weight.pixels();
+  const int64_t tap_stride_ = call_.conv.weight.channels_last() ? call_.conv.in_channels : 1;
+  float *const packed_, *const sums_;
+};
+
+} // namespace adderops
