@@ -132,7 +132,7 @@ def speedup(rows: Iterable[Row], baseline: str, ours: str) -> float:
     return geometric_mean(best(row) / row.time(ours) for row in rows)
 
 
-def _onnx(model: nn.Module, x: Tensor) -> bytes:
+def to_onnx(model: nn.Module, x: Tensor) -> bytes:
     file: Any = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # the tracing exporter is deprecated, but far quicker
         torch.onnx.export(model.eval(), (x,), file, input_names=["x"], dynamo=False)
@@ -144,7 +144,7 @@ def _onnx_runtime(model: nn.Module, x: Tensor) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between calls only
-    session = onnxruntime.InferenceSession(_onnx(model, x), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(to_onnx(model, x), options, ["CPUExecutionProvider"])
     feed = {"x": x.contiguous().numpy()}
     return lambda: session.run(None, feed)
 
@@ -156,7 +156,7 @@ def _openvino_model(model: nn.Module, x: Tensor, **config: object) -> Any:
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # it would pin the calling thread, which the others share
     }
-    return core.compile_model(core.read_model(_onnx(model, x)), "CPU", config)
+    return core.compile_model(core.read_model(to_onnx(model, x)), "CPU", config)
 
 
 def _openvino(model: nn.Module, x: Tensor) -> Call:

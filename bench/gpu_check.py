@@ -79,8 +79,9 @@ def stages(device: str, results: Path) -> dict[str, Stage]:
         "compile": Stage(
             45, "bench", [*forms, warm("layers", "(ours|triton).*"), warm("models", "(ours|triton).*")]
         ),
-        "layers": Stage(85, "bench", [suite("layers")]),
-        "models": Stage(65, "bench", [suite("models")]),
+        "layers": Stage(80, "bench", [suite("layers")]),
+        "models": Stage(55, "bench", [suite("models")]),
+        "fused": Stage(15, "bench", [suite("fused", *eager)]),
         "ghost_modules": Stage(15, "bench", [suite("ghost_modules", *eager)]),
         "ghostnet": Stage(20, "bench", [suite("ghostnet", *eager)]),
     }

@@ -10,6 +10,8 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import placements
 
 pytest.register_assert_rewrite("backend_suite", "fused_suite", "ghost_suite", "ghost_program_suite")

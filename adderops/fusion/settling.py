@@ -24,13 +24,13 @@ _NORMS: dict[type, type] = {
     nn.Conv2d: nn.BatchNorm2d,
 }
 # Hooks that only compute a parameter's value.
-_REPARAMETRIZING = (BasePruningMethod, WeightNorm, SpectralNorm)
+REPARAMETRIZING = (BasePruningMethod, WeightNorm, SpectralNorm)
 
 
 def is_quiet(module: nn.Module) -> bool:
     """Whether no hook needs the module to be called."""
     hooks = module._forward_pre_hooks
-    if not all(isinstance(hook, _REPARAMETRIZING) for hook in hooks.values()):
+    if not all(isinstance(hook, REPARAMETRIZING) for hook in hooks.values()):
         return False
     bare = nn.Module.__new__(nn.Module)
     vars(bare).update(vars(module), _forward_pre_hooks={})

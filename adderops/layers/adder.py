@@ -106,7 +106,7 @@ class _AdderConv(AdderLayer):
         self.check_optimizer()
         padding = self.padding
         if self.padding_mode != "zeros":
-            input, padding = _padded(input, self._padding_per_side(), self.padding_mode), (0,) * self._axes
+            input, padding = pad_sides(input, self._padding_per_side(), self.padding_mode), (0,) * self._axes
         convolve = functional.adder_conv2d if self._axes == 2 else functional.adder_conv1d
         return convolve(
             input,
@@ -197,7 +197,7 @@ def _count(name: str, value: int, groups: int = 1) -> int:
 
 
 @torch.fx.wrap
-def _padded(input: Tensor, sides: Sequence[int], mode: str) -> Tensor:
+def pad_sides(input: Tensor, sides: Sequence[int], mode: str) -> Tensor:
     if len(sides) == 2:
         return F.pad(input, sides, mode)
     top, left, bottom, right = sides

@@ -12,7 +12,7 @@ from adderops import backends
 from adderops.adaptive import AdaptiveRateModule
 from adderops.backends.interface import ConvGeometry
 from adderops.backends.reference.ghost import ACTIVATE
-from adderops.layers.adder import _padded
+from adderops.layers.adder import pad_sides
 from adderops.ops import fused_adder_conv
 from adderops.ops.adder_conv import HALF
 from adderops.ops.arguments import sign_gradients
@@ -180,7 +180,7 @@ class FusedAdder(AdaptiveRateModule):
 
     def _as_maps(self, input: Tensor) -> Tensor:
         if self.padding_mode != "zeros":
-            input = _padded(input, self.sides, self.padding_mode)
+            input = pad_sides(input, self.sides, self.padding_mode)
         return self._reshaped(input)
 
     def _reshaped(self, tensor: Tensor) -> Tensor:

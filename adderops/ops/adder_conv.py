@@ -23,7 +23,7 @@ from adderops.ops.dispatch import Operator, is_plain
 HALF = (torch.float16, torch.bfloat16)
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     geometry: ConvGeometry
     shape: tuple[int, ...]  # of the output
     strides: tuple[int, ...]
@@ -33,13 +33,13 @@ class _Plan(NamedTuple):
 _Description = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device]
 
 
-def _describe(tensor: Tensor) -> _Description:
+def describe(tensor: Tensor) -> _Description:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _plan(
+def plan_call(
     input: _Description, weight: _Description, name: str, other: _Description | None, options: Sequence[Any]
-) -> _Plan:
+) -> Plan:
     """Checks a call, whose third tensor is a "bias" or a "gradient"."""
     geometry = ConvGeometry(*options[:4])
     shape = _, channels, height, width = output_shape(input[0], weight[0], geometry)
@@ -66,12 +66,12 @@ def _plan(
             )
     # As in torch, the output is channels-last if either operand is.
     if layout.is_channels_last(*input[:2]) or layout.is_channels_last(*weight[:2]):
-        return _Plan(geometry, shape, (height * width * channels, 1, width * channels, channels))
-    return _Plan(geometry, shape, (channels * height * width, height * width, width, 1))
+        return Plan(geometry, shape, (height * width * channels, 1, width * channels, channels))
+    return Plan(geometry, shape, (channels * height * width, height * width, width, 1))
 
 
 # Symbolic sizes cannot be hashed, so tracing goes around the cache.
-_cached_plan = functools.lru_cache(maxsize=4096)(_plan)
+_cached_plan = functools.lru_cache(maxsize=4096)(plan_call)
 
 
 def _kernels(backend: str | None, input: _Description) -> AdderConvKernels:
@@ -80,9 +80,9 @@ def _kernels(backend: str | None, input: _Description) -> AdderConvKernels:
 
 def _forward(negated: bool, tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     input, weight, bias = tensors
-    described = _describe(input)
-    geometry, shape, strides = (_plan if tracing else _cached_plan)(
-        described, _describe(weight), "bias", None if bias is None else _describe(bias), options
+    described = describe(input)
+    geometry, shape, strides = (plan_call if tracing else _cached_plan)(
+        described, describe(weight), "bias", None if bias is None else describe(bias), options
     )
     output = weight.new_empty_strided(shape, strides)
     if tracing or not shape[0]:
@@ -97,9 +97,9 @@ def _forward(negated: bool, tracing: bool, tensors: Sequence[Any], options: tupl
 
 def _gradient(of_weight: bool, tracing: bool, tensors: Sequence[Tensor], options: tuple[Any, ...]) -> Tensor:
     grad, input, weight = tensors
-    described = _describe(input)
-    geometry, shape, _ = (_plan if tracing else _cached_plan)(
-        described, _describe(weight), "gradient", _describe(grad), options
+    described = describe(input)
+    geometry, shape, _ = (plan_call if tracing else _cached_plan)(
+        described, describe(weight), "gradient", describe(grad), options
     )
     input, weight = layout.dense(input), layout.dense(weight)
     result = torch.empty_like(weight if of_weight else input)
@@ -114,7 +114,7 @@ def _gradient(of_weight: bool, tracing: bool, tensors: Sequence[Tensor], options
     return result
 
 
-def _backward(
+def backward(
     grad: Tensor, saved: Sequence[Tensor], options: tuple[Any, ...], needs: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     *geometry, sign_input_grad, sign_weight_grad, backend = options
@@ -133,26 +133,26 @@ def _portable(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     return -distance if bias is None else bias[:, None, None] - distance
 
 
-def _flops(output: Sequence[int], weight: Sequence[int]) -> int:
+def flops(output: Sequence[int], weight: Sequence[int]) -> int:
     """Two for each term, as torch counts a convolution's multiply-adds."""
     return 2 * math.prod(output) * math.prod(weight[1:])
 
 
 # The groups are symbolic, since a batched distance has one for each entry.
-_GEOMETRY = "int[2] stride, int[4] padding, int[2] dilation, SymInt groups"
+GEOMETRY = "int[2] stride, int[4] padding, int[2] dilation, SymInt groups"
 _FORWARD = (
-    f"(Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, "
+    f"(Tensor input, Tensor weight, Tensor? bias, {GEOMETRY}, "
     "bool sign_input_grad, bool sign_weight_grad, str? backend) -> Tensor"
 )
 
 forward: Operator = Operator(
     f"adder_conv2d{_FORWARD}",
     compute=functools.partial(_forward, False),
-    backward=_backward,
+    backward=backward,
     saved=2,
     tangent=adder_derivatives.output_tangent,
     vmap=lambda *call: mapped(forward, (MAPS, PARAMETER, PARAMETER), MAPS, *call),
-    flops=lambda shapes, output: _flops(output, shapes[1]),
+    flops=lambda shapes, output: flops(output, shapes[1]),
     portable=_portable,
 )
 
@@ -168,24 +168,24 @@ def _distance(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -
 distance: Operator = Operator(
     f"window_distance{_FORWARD}",
     compute=_distance,
-    backward=lambda *call: tuple(None if each is None else each.neg_() for each in _backward(*call)),
+    backward=lambda *call: tuple(None if each is None else each.neg_() for each in backward(*call)),
     saved=2,
     tangent=lambda *call: -adder_derivatives.output_tangent(*call),
     vmap=lambda *call: mapped(distance, (MAPS, PARAMETER, PARAMETER), MAPS, *call),
-    flops=lambda shapes, output: _flops(output, shapes[1]),
+    flops=lambda shapes, output: flops(output, shapes[1]),
     portable=lambda *call: _portable(*call).abs(),
 )
 
 
 def _gradient_operator(name: str, of_weight: bool) -> Operator:
     operator: Operator = Operator(
-        f"{name}(Tensor grad, Tensor input, Tensor weight, {_GEOMETRY}, bool sign, str? backend) -> Tensor",
+        f"{name}(Tensor grad, Tensor input, Tensor weight, {GEOMETRY}, bool sign, str? backend) -> Tensor",
         compute=functools.partial(_gradient, of_weight),
         backward=functools.partial(adder_derivatives.gradient_backward, of_weight),
         saved=3,
         tangent=functools.partial(adder_derivatives.gradient_tangent, of_weight),
         vmap=lambda *call: mapped(operator, (MAPS, MAPS, PARAMETER), PARAMETER if of_weight else MAPS, *call),
-        flops=lambda shapes, _: _flops(shapes[0], shapes[2]),
+        flops=lambda shapes, _: flops(shapes[0], shapes[2]),
     )
     return operator
 

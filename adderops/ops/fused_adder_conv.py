@@ -18,9 +18,9 @@ from adderops import backends
 from adderops.backends.fused_composition import FusedComposition
 from adderops.backends.ghost_interface import ACTIVATIONS
 from adderops.backends.interface import FusedAdderConvKernels
-from adderops.backends.reference.ghost import _CHAIN, ACTIVATE
+from adderops.backends.reference.ghost import ACTIVATE, CHAIN
 from adderops.ops import adder_conv, adder_derivatives, layout
-from adderops.ops.adder_conv import _describe, _Plan
+from adderops.ops.adder_conv import Plan, describe
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
 from adderops.ops.dispatch import Operator
 
@@ -29,11 +29,11 @@ _PIXELS = (0, 2, 3)
 Repeat = Callable[[Tensor, Any], Tensor]  # from an input and a residual to the result
 
 
-def _plan(described: Sequence[Any], options: tuple[Any, ...]) -> _Plan:
+def _plan(described: Sequence[Any], options: tuple[Any, ...]) -> Plan:
     input, weight, bias, scale, shift, residual = described
     if options[7] not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, got {options[7]!r}")
-    plan = adder_conv._plan(input, weight, "bias", bias, options[:7])
+    plan = adder_conv.plan_call(input, weight, "bias", bias, options[:7])
     for name, found, shape, like in (
         ("scale", scale, plan.shape[1:2], weight),
         ("shift", shift, plan.shape[1:2], weight),
@@ -60,9 +60,9 @@ def _kernels(name: str) -> FusedAdderConvKernels:
 def _prepare(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Repeat:
     """Checks a call, and returns what runs it on any input and residual of the same description."""
     input, weight, bias, scale, shift, residual = tensors
-    described, added = _describe(input), None if residual is None else _describe(residual)
+    described, added = describe(input), None if residual is None else describe(residual)
     geometry, shape, strides = (_plan if tracing else _cached_plan)(
-        (described, _describe(weight), _describe(bias), _describe(scale), _describe(shift), added), options
+        (described, describe(weight), describe(bias), describe(scale), describe(shift), added), options
     )
     if tracing or not shape[0]:
         return lambda input, _: input.new_empty_strided(shape, strides)
@@ -112,9 +112,9 @@ def _backward(
     grad: Tensor, saved: Sequence[Tensor], options: tuple[Any, ...], needs: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     centred, total = _stages(saved, options)
-    grad = _CHAIN[options[7]](grad.to(total.dtype), total)
+    grad = CHAIN[options[7]](grad.to(total.dtype), total)
     return (
-        *adder_conv._backward(grad * saved[3][:, None, None], saved[:2], options[:7], needs),
+        *adder_conv.backward(grad * saved[3][:, None, None], saved[:2], options[:7], needs),
         (grad * centred).sum(_PIXELS) if needs[3] else None,
         grad.sum(_PIXELS) if needs[4] else None,
         grad.to(saved[0].dtype) if saved[5] is not None and needs[5] else None,
@@ -134,7 +134,7 @@ def _tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: tuple[Any
         change = change + of_shift[:, None, None]
     if of_residual is not None:
         change = change + of_residual
-    return _CHAIN[options[7]](change, total).to(tensors[0].dtype)
+    return CHAIN[options[7]](change, total).to(tensors[0].dtype)
 
 
 forward: Operator = Operator(
@@ -146,6 +146,6 @@ forward: Operator = Operator(
     saved=6,
     tangent=_tangent,
     vmap=lambda *call: mapped(forward, (MAPS, *[PARAMETER] * 4, MAPS), MAPS, *call),
-    flops=lambda shapes, output: adder_conv._flops(output, shapes[1]),
+    flops=lambda shapes, output: adder_conv.flops(output, shapes[1]),
     portable=_composed,
 )

@@ -15,14 +15,14 @@ from adderops.backends.quantized_interface import MAX_WINDOW, QuantizedKernels
 from adderops.backends.reference import quantized as reference
 from adderops.backends.reference.adder_terms import sum_terms
 from adderops.ops import adder_conv, layout
-from adderops.ops.adder_conv import _describe, _Plan
+from adderops.ops.adder_conv import Plan, describe
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
 from adderops.ops.dispatch import Operator
 
 _INPUTS = (torch.float32, torch.float64, *adder_conv.HALF)
 
 
-def plan(described: Sequence[Any], options: tuple[Any, ...]) -> _Plan:
+def plan(described: Sequence[Any], options: tuple[Any, ...]) -> Plan:
     """Checks a call from its tensors' descriptions."""
     input, weight, grid, bias, scale, shift, residual = described
     if options[4] not in ACTIVATIONS:
@@ -38,7 +38,7 @@ def plan(described: Sequence[Any], options: tuple[Any, ...]) -> _Plan:
             "a bias, a scale and a shift come together, and a residual or activation needs them"
         )
     as_float: list[Any] = [(*each[:2], torch.float32, each[3]) for each in (input, weight)]
-    result = adder_conv._plan(as_float[0], as_float[1], "bias", bias, options)
+    result = adder_conv.plan_call(as_float[0], as_float[1], "bias", bias, options)
     if math.prod(weight[0][1:]) > MAX_WINDOW:
         raise RuntimeError(f"a filter of shape {tuple(weight[0][1:])} could overflow its 32-bit sum")
     for name, found, shape, dtype in (
@@ -64,7 +64,7 @@ def _forward(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) ->
         narrowed = input.float(), *tensors[1:6], None if residual is None else residual.float()
         output = _forward(tracing, narrowed, options)
         return output if scale is None else output.double()
-    described = tuple([None if each is None else _describe(each) for each in tensors])
+    described = tuple([None if each is None else describe(each) for each in tensors])
     geometry, shape, strides = (plan if tracing else _cached_plan)(described, options)
     output = input.new_empty_strided(shape, strides, dtype=torch.int32 if scale is None else None)
     if tracing or not shape[0]:
@@ -102,12 +102,12 @@ def _portable(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
 
 forward: Operator = Operator(
     "quantized_adder_conv2d(Tensor input, Tensor weight, Tensor grid, Tensor? bias, Tensor? scale, "
-    f"Tensor? shift, Tensor? residual, {adder_conv._GEOMETRY}, str activation, str? backend) -> Tensor",
+    f"Tensor? shift, Tensor? residual, {adder_conv.GEOMETRY}, str activation, str? backend) -> Tensor",
     compute=_forward,
     backward=_no_derivative,
     saved=0,
     tangent=_no_derivative,
     vmap=_vmap,
-    flops=lambda shapes, output: adder_conv._flops(output, shapes[1]),
+    flops=lambda shapes, output: adder_conv.flops(output, shapes[1]),
     portable=_portable,
 )

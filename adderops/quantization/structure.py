@@ -33,7 +33,7 @@ def _fused_alone(_: str, layer: Any) -> nn.Module | None:
     for key, hook in hooks["_forward_pre_hooks"].copy().items():
         del (
             hooks["_forward_pre_hooks"]
-            if isinstance(hook, settling._REPARAMETRIZING)
+            if isinstance(hook, settling.REPARAMETRIZING)
             else layer._forward_pre_hooks
         )[key]
     plain = settling.settled(layer)

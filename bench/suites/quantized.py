@@ -73,7 +73,7 @@ def _int8(twin: nn.Module, x: Tensor) -> Call:
     feed = {"x": x.contiguous().numpy()}
     reader = SimpleNamespace(get_next=partial(next, iter([feed]), None))
     with tempfile.TemporaryDirectory() as folder:
-        path, model = Path(folder, "int8.onnx"), onnx.load_from_string(baselines._onnx(twin, x))
+        path, model = Path(folder, "int8.onnx"), onnx.load_from_string(baselines.to_onnx(twin, x))
         tools.quantize_static(model, path, reader, activation_type=tools.QuantType.QUInt8)
         runtime = importlib.import_module("onnxruntime")
         options = runtime.SessionOptions()

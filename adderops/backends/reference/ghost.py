@@ -17,7 +17,7 @@ ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
     "hardswish": F.hardswish,
 }
 
-_CHAIN: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+CHAIN: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "identity": lambda grad, value: grad,
     "relu": lambda grad, value: torch.ops.aten.threshold_backward(grad, value, 0),
     "relu6": lambda grad, value: torch.ops.aten.hardtanh_backward(grad, value, 0, 6),
@@ -142,7 +142,7 @@ def _norm_backward(
     grad_bias: Tensor | None,
 ) -> Tensor:
     """From the gradient of `activation(norm(maps))` to that of `maps`."""
-    grad = _CHAIN[geometry.activation](grad, _normed(maps, norm))
+    grad = CHAIN[geometry.activation](grad, _normed(maps, norm))
     standard = _standardised(maps, norm)
     along, total = (grad * standard).sum(_MAPS), grad.sum(_MAPS)
     _fill(grad_weight, along)

@@ -10,14 +10,14 @@ from adderops.kernels import adder
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, out: Tensor) -> None:
     with torch.cuda.device_of(input):
-        adder.forward(input, weight, bias, _conv(input, weight, out, geometry), adder.Epilogue(), out)
+        adder.forward(input, weight, bias, describe_conv(input, weight, out, geometry), adder.Epilogue(), out)
 
 
 def input_grad(
     grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, sign: bool, out: Tensor
 ) -> None:
     with torch.cuda.device_of(input):
-        adder.input_grad(grad, input, weight, _conv(input, weight, grad, geometry), sign, out)
+        adder.input_grad(grad, input, weight, describe_conv(input, weight, grad, geometry), sign, out)
 
 
 def weight_grad(
@@ -27,10 +27,10 @@ def weight_grad(
         convolution_weight_grad.weight_grad(grad, input, weight, geometry, out)
         return
     with torch.cuda.device_of(input):
-        adder.sign_weight_grad(grad, input, weight, _conv(input, weight, grad, geometry), out)
+        adder.sign_weight_grad(grad, input, weight, describe_conv(input, weight, grad, geometry), out)
 
 
-def _conv(input: Tensor, weight: Tensor, output: Tensor, geometry: ConvGeometry) -> adder.Conv:
+def describe_conv(input: Tensor, weight: Tensor, output: Tensor, geometry: ConvGeometry) -> adder.Conv:
     stride, padding, dilation, groups = geometry
     batch, _, *size = input.shape
     out_channels, group_in, *kernel = weight.shape

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from adderops.backends.interface import ConvGeometry
-from adderops.backends.triton.adder_conv import _conv
+from adderops.backends.triton.adder_conv import describe_conv
 from adderops.kernels import adder
 
 
@@ -21,4 +21,4 @@ def forward(
 ) -> None:
     epilogue = adder.Epilogue(scale, shift, residual, activation)
     with torch.cuda.device_of(input):
-        adder.forward(input, weight, bias, _conv(input, weight, out, geometry), epilogue, out)
+        adder.forward(input, weight, bias, describe_conv(input, weight, out, geometry), epilogue, out)
