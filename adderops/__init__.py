@@ -9,6 +9,7 @@ from adderops.conversion import convert
 from adderops.fusion import fuse
 from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLinear
 from adderops.layers.ghost import GhostBottleneck, GhostModule, GhostModuleV2
+from adderops.layers.norms import StableBatchNorm1d, StableBatchNorm2d
 from adderops.quantization import quantize
 
 __all__ = [
@@ -18,6 +19,8 @@ __all__ = [
     "GhostBottleneck",
     "GhostModule",
     "GhostModuleV2",
+    "StableBatchNorm1d",
+    "StableBatchNorm2d",
     "accelerate",
     "adaptive_rate",
     "convert",

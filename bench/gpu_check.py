@@ -58,6 +58,9 @@ def stages(device: str, results: Path) -> dict[str, Stage]:
             for backend in ("triton", "cuda")
         ]
     forms = [warm("layers", only) for only in ("compiled unfold", "compiled taps nchw", "compiled taps nhwc")]
+    trained = "ADDEROPS_TEST_DATA" in os.environ  # the fused suite times the authors' network
+    if trained:
+        forms.append(warm("fused", "(fused|unfused|ours).*"))
     tests = [
         *python,
         "pytest",
@@ -80,8 +83,8 @@ def stages(device: str, results: Path) -> dict[str, Stage]:
             45, "bench", [*forms, warm("layers", "(ours|triton).*"), warm("models", "(ours|triton).*")]
         ),
         "layers": Stage(80, "bench", [suite("layers")]),
-        "models": Stage(55, "bench", [suite("models")]),
-        "fused": Stage(15, "bench", [suite("fused", *eager)]),
+        "models": Stage(50, "bench", [suite("models")]),
+        **({"fused": Stage(20, "bench", [suite("fused", *eager)])} if trained else {}),
         "ghost_modules": Stage(15, "bench", [suite("ghost_modules", *eager)]),
         "ghostnet": Stage(20, "bench", [suite("ghostnet", *eager)]),
     }

@@ -218,7 +218,7 @@ def _exported_layers(x):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("export", [_exported_ghostnet, _exported_layers])
-def test_onnx_has_standard_operators_and_a_dynamic_batch(export, monkeypatch):
+def test_onnx_has_standard_operators_and_a_dynamic_batch(export):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     model, exported = export(torch.randn(2, 3, 40, 40))
     assert {node.domain for node in onnx.load_from_string(exported).graph.node} == {""}

@@ -3,6 +3,7 @@
 from torch import nn
 
 from adderops.acceleration import authors_adder, timm_ghost
+from adderops.layers.norms import stabilise
 from adderops.rewriting import Rule, copy_model, rewrite
 
 RULES: tuple[Rule, ...] = (
@@ -13,4 +14,4 @@ RULES: tuple[Rule, ...] = (
 
 def accelerate(model: nn.Module) -> nn.Module:
     """A copy of `model` that gives the same results, in training too, on this package's kernels."""
-    return rewrite(copy_model(model), RULES)
+    return stabilise(rewrite(copy_model(model), RULES))

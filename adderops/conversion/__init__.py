@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from adderops.conversion.dataflow import LAYERS, Dataflow
 from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLayer, AdderLinear
 from adderops.layers.fusible import is_unobserved
+from adderops.layers.norms import stabilise
 from adderops.rewriting import copy_model, rewrite
 
 _CONV = (
@@ -114,7 +115,7 @@ def convert(
     if report is not None:
         changes = {"added a BatchNorm after": with_norm, "set to 0 the scale of": zeroed}
         report(_summary(len(chosen), changes, kept))
-    return rewrite(model, [lambda _, module: new.get(module)])
+    return stabilise(rewrite(model, [lambda _, module: new.get(module)]))
 
 
 def _tied_to_others(model: nn.Module, chosen: set[str]) -> list[str]:

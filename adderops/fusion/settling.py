@@ -70,7 +70,8 @@ def affine_of_module(norm: Any, layer: nn.Module) -> Affine | None:
         inner = affine_of_module(norm.norm, layer)
         return inner and inner._replace(axis=-1)
     suited = _NORMS[type_before_parametrizations(layer)], nn.SyncBatchNorm
-    if norm is None or type_before_parametrizations(norm) not in suited or not is_quiet(norm):
+    kind = fusible.standard_type(type_before_parametrizations(norm))
+    if kind not in suited or not is_quiet(norm):
         return None
     plain = settled(norm)
     return affine(layer, (norm.running_mean, norm.running_var, plain.weight, plain.bias), norm.eps)

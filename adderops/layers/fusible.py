@@ -22,6 +22,8 @@ _ACTIVATIONS = {
     nn.Hardswish: "hardswish",
 }
 
+# Our own subclasses, each with the type of torch's that it computes the same as. They enter themselves.
+STANDS_FOR: dict[type, type] = {}
 
 # They fit in L2, which our product relies on.
 _NARROW_WEIGHTS = 1 << 18
@@ -55,8 +57,12 @@ def is_unobserved(module: nn.Module) -> bool:
     )
 
 
+def standard_type(kind: type) -> type:
+    return STANDS_FOR.get(kind, kind)
+
+
 def is_plain(module: Any, kind: type[nn.Module]) -> bool:
-    return type(module) is kind and is_unobserved(module)
+    return standard_type(type(module)) is kind and is_unobserved(module)
 
 
 def members(sequence: Any, count: int) -> tuple[Any, ...] | None:
@@ -73,7 +79,7 @@ def activation_name(module: nn.Module | None) -> str | None:
 
 
 def is_norm(module: nn.Module) -> bool:
-    return type(module) in (nn.BatchNorm2d, nn.Identity) and is_unobserved(module)
+    return standard_type(type(module)) in (nn.BatchNorm2d, nn.Identity) and is_unobserved(module)
 
 
 def _is_centred(conv: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from adderops import backends
 from adderops.layers import fusible
@@ -139,7 +140,7 @@ def _attribute(module: nn.Module, name: str, dtype: torch.dtype) -> Any:
 
 
 def _norm_arguments(norm: Any, dtype: torch.dtype) -> tuple[Any, ...]:
-    if type(norm) is not nn.BatchNorm2d:
+    if not isinstance(norm, _BatchNorm):
         return _NO_NORM
     tensors = [_attribute(norm, name, dtype) for name in (_AFFINE if norm.training else _STATE)]
     if norm.training:
@@ -149,7 +150,7 @@ def _norm_arguments(norm: Any, dtype: torch.dtype) -> tuple[Any, ...]:
 
 def _tracks(norm: Any) -> bool:
     return (
-        type(norm) is nn.BatchNorm2d
+        isinstance(norm, _BatchNorm)
         and norm.training
         and norm.track_running_stats
         and norm.running_mean is not None

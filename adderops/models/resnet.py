@@ -5,6 +5,7 @@ As in the paper, the first and last layers are ordinary convolutions and the log
 
 from torch import Tensor, nn
 
+from adderops.layers.norms import normalise
 from adderops.models.units import conv_unit
 
 
@@ -25,9 +26,8 @@ class BasicBlock(nn.Module):
         self.downsample = _shortcut(in_channels, channels, stride, layer)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.bn2(self.conv2(self.relu1(self.bn1(self.conv1(x)))))
-        y += self.downsample(x)
-        return self.relu(y)
+        y = normalise(self.conv1(x), self.bn1, self.relu1)
+        return self.relu(normalise(self.conv2(y), self.bn2, residual=self.downsample(x)))
 
 
 class Bottleneck(nn.Module):
@@ -43,10 +43,9 @@ class Bottleneck(nn.Module):
         self.downsample = _shortcut(in_channels, channels, stride, layer)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.relu1(self.bn1(self.conv1(x)))
-        y = self.bn3(self.conv3(self.relu2(self.bn2(self.conv2(y)))))
-        y += self.downsample(x)
-        return self.relu(y)
+        y = normalise(self.conv1(x), self.bn1, self.relu1)
+        y = normalise(self.conv2(y), self.bn2, self.relu2)
+        return self.relu(normalise(self.conv3(y), self.bn3, residual=self.downsample(x)))
 
 
 _Block = type[BasicBlock | Bottleneck]

@@ -6,6 +6,7 @@ from torch import nn
 
 from adderops.layers.adder import AdderConv2d, AdderLinear
 from adderops.layers.ghost import GhostModule
+from adderops.layers.norms import StableBatchNorm1d, StableBatchNorm2d
 
 LAYERS = ("adder", "conv", "ghost")
 
@@ -36,15 +37,15 @@ def conv_unit(
             primary_layer=lambda *shape, **keywords: nn.Conv2d(*shape, **keywords | options),
         )
         return ghost, nn.Identity(), nn.Identity()
-    conv = (AdderConv2d if layer == "adder" else nn.Conv2d)(in_channels, channels, size, stride, **options)
-    return conv, nn.BatchNorm2d(channels), _activation(relu)
+    conv, norm = (AdderConv2d, StableBatchNorm2d) if layer == "adder" else (nn.Conv2d, nn.BatchNorm2d)
+    return conv(in_channels, channels, size, stride, **options), norm(channels), _activation(relu)
 
 
 def linear_unit(layer: str, in_features: int, features: int, *, relu: bool = True) -> Unit:
     """A Ghost module needs maps to filter, so a Ghost network's linear layers are ordinary."""
     _check(layer)
-    linear = (AdderLinear if layer == "adder" else nn.Linear)(in_features, features, bias=False)
-    return linear, nn.BatchNorm1d(features), _activation(relu)
+    linear, norm = (AdderLinear, StableBatchNorm1d) if layer == "adder" else (nn.Linear, nn.BatchNorm1d)
+    return linear(in_features, features, bias=False), norm(features), _activation(relu)
 
 
 def _activation(relu: bool) -> nn.Module:

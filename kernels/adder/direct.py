@@ -23,7 +23,7 @@ ROWS = tl.constexpr(8)
 
 
 @triton.jit
-def _place(batch, outer, inner, height, width, INDEX: tl.constexpr):
+def locate(batch, outer, inner, height, width, INDEX: tl.constexpr):
     """Each thread's elements of a result that lies as (batch, outer channels, rows, columns, inner ones)."""
     thread = tl.program_id(0).to(INDEX) * THREADS + tl.arange(0, THREADS)[None, :]
     bands = (height - 1) // ROWS + 1
@@ -44,7 +44,7 @@ def _forward(
     stride_h, stride_w, top, left, dilation_h, dilation_w,
     KERNEL_H: tl.constexpr, KERNEL_W: tl.constexpr, ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    image, channel, row, column, exists = _place(batch, outer, inner, out_height, out_width, INDEX)
+    image, channel, row, column, exists = locate(batch, outer, inner, out_height, out_width, INDEX)
     dtype = weight.dtype.element_ty
     input += image * input_n + channel // group_out * group_in * input_c
     weight += channel * weight_k
@@ -86,7 +86,7 @@ def _input_grad(
     KERNEL_H: tl.constexpr, KERNEL_W: tl.constexpr, STRIDE_H: tl.constexpr, STRIDE_W: tl.constexpr,
     SIGN: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    image, channel, row, column, exists = _place(batch, outer, inner, height, width, INDEX)
+    image, channel, row, column, exists = locate(batch, outer, inner, height, width, INDEX)
     dtype = weight.dtype.element_ty
     at = image * input_n + channel * input_c + row * input_h + column * input_w
     x = flat.load(input + at, exists).to(dtype)
@@ -127,7 +127,7 @@ def forward(
 ) -> None:
     if conv.is_one_row:
         conv, input, weight, out = conv.transposed(), input.mT, weight.mT, out.mT
-    grid, order = _threads(out)
+    grid, order = thread_grid(out)
     _forward[grid](
         input, weight, bias, *after[:3], out,
         *input.stride(), *weight.stride(), *out.stride(),
@@ -141,7 +141,7 @@ def forward(
 def input_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bool, out: Tensor) -> None:
     if conv.is_one_row:
         conv, grad, input, weight, out = conv.transposed(), grad.mT, input.mT, weight.mT, out.mT
-    grid, order = _threads(out)
+    grid, order = thread_grid(out)
     _input_grad[grid](
         grad, input, weight, out,
         *grad.stride(), *input.stride(), *weight.stride(),
@@ -152,8 +152,8 @@ def input_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bo
     )  # fmt: skip
 
 
-def _threads(out: Tensor) -> tuple[tuple[int], tuple[int, int, int]]:
-    """The grid, and the first arguments of `_place`."""
+def thread_grid(out: Tensor) -> tuple[tuple[int], tuple[int, int, int]]:
+    """The grid, and the first arguments of `locate`."""
     batch, channels, height, width = out.shape
     grid = (ceil_div(batch * channels * ceil_div(height, ROWS.value) * width, THREADS.value),)
     return grid, (batch, 1, channels) if out.stride(1) == 1 else (batch, channels, 1)

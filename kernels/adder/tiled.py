@@ -33,7 +33,7 @@ STEEP = tl.constexpr(2.0**127)
 
 
 @triton.jit
-def _place(program, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last):
+def locate(program, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last):
     """This program's product, and its threads' pixels, channels, panels and places in those panels."""
     thread = tl.arange(0, THREADS)[None, None, :]
     pixel_lanes = THREADS // channel_lanes
@@ -53,7 +53,7 @@ def _place(program, groups, channel_lanes, channel_tiles, pixel_tiles, channels_
 
 
 @triton.jit
-def _panel(filters, step, lane):
+def open_panel(filters, step, lane):
     """Each thread's address in a step of the packed filters, and its channels' offsets from there."""
     shape: tl.constexpr = (1, TILE, THREADS)
     slots = flat.rows(tl.arange(0, TILE)[None, :, None] * PANEL_LANES, shape) * 4 + tl.arange(0, 4)[None, :]
@@ -79,7 +79,7 @@ def _forward(
     channel_lanes, pixel_tiles, channel_tiles, run, channels_last,
     ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    product, pixel, channel, panel, lane = _place(
+    product, pixel, channel, panel, lane = locate(
         tl.program_id(0).to(INDEX), groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
     )
     group, split = product % groups, product // groups
@@ -90,7 +90,7 @@ def _forward(
     first, taps = split * run, kernel_h * kernel_w
     corner = (group * quads + first) * plane + (image * rows + row * stride_h) * columns + column * stride_w
     window = inputs + flat.rows(corner, corner.shape) * 4
-    filters, slots = _panel(filters, (panel * quads + first) * taps, lane)
+    filters, slots = open_panel(filters, (panel * quads + first) * taps, lane)
     input_step, filter_step = plane.to(INDEX) * 4, taps.to(INDEX) * PANEL_STEP
     steps = tl.minimum(run, quads - first).to(tl.int32)
 
@@ -137,7 +137,7 @@ def _on_grid(half):
 
 
 @triton.jit
-def _in_phase(pixel, pixels, phase_rows, phase_columns):
+def in_phase(pixel, pixels, phase_rows, phase_columns):
     """The image, row and column among a phase's pixels. Those past the end repeat the last."""
     pixel = tl.minimum(pixel, pixels - 1)
     line = pixel // phase_columns
@@ -166,13 +166,13 @@ def _input_grad(
     The main loop has no register to spare, so the tile is placed again after it. Adding `zero` keeps the
     compiler from holding the first placement instead.
     """
-    product, pixel, channel, panel, lane = _place(
+    product, pixel, channel, panel, lane = locate(
         tl.program_id(0).to(INDEX), groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
     )
     group, phase = product % groups, product // groups
     phase_w, phase_h, split = phase % phases_w, phase // phases_w % phases_h, phase // phases_w // phases_h
     # Threads beyond an edge read elements that exist, and store nothing.
-    image, a, b = _in_phase(pixel, pixels, phase_rows, phase_columns)
+    image, a, b = in_phase(pixel, pixels, phase_rows, phase_columns)
     row, column = (
         tl.minimum(a * stride_h + phase_h, height - 1),
         tl.minimum(b * stride_w + phase_w, width - 1),
@@ -189,7 +189,7 @@ def _input_grad(
 
     first, taps = split * run, kernel_h * kernel_w
     window = grads + tl.arange(0, 4)[None, :]
-    filters, slots = _panel(filters, (panel * blocks + first) * BLOCK_QUADS * taps, lane)
+    filters, slots = open_panel(filters, (panel * blocks + first) * BLOCK_QUADS * taps, lane)
     grad_step, filter_step = plane.to(INDEX) * 4, taps.to(INDEX) * PANEL_STEP
     steps = tl.minimum(run, blocks - first).to(tl.int32)
 
@@ -228,10 +228,10 @@ def _input_grad(
     if not SIGN:
         sums = tl.where((x != x) & (total != 0), x, sums)  # saturation swallowed it
 
-    _, pixel, channel, _, _ = _place(
+    _, pixel, channel, _, _ = locate(
         tl.program_id(0).to(INDEX) + zero, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
     )
-    image, a, b = _in_phase(pixel, pixels, phase_rows, phase_columns)
+    image, a, b = in_phase(pixel, pixels, phase_rows, phase_columns)
     row, column = a * stride_h + phase_h, b * stride_w + phase_w
     pixel_at = (
         image * input_n + tl.minimum(row, height - 1) * input_h + tl.minimum(column, width - 1) * input_w
@@ -265,7 +265,7 @@ def forward(
     quads, size = ceil_div(conv.group_in, plan.QUAD), conv.reach
     fused = after.scale is not None
     residuals = () if after.residual is None else (after.residual,)
-    for x, y, *residual in _passes(conv.groups * quads * math.prod(size), input, out, *residuals):
+    for x, y, *residual in batch_passes(conv.groups * quads * math.prod(size), input, out, *residuals):
         after = after._replace(residual=residual[0]) if residual else after
         pixels = len(x) * math.prod(conv.out_size)
         tiling = plan.tiling(
@@ -294,7 +294,7 @@ def input_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bo
     blocks = ceil_div(conv.group_out, plan.BLOCK)
     quads, copies = blocks * BLOCK_QUADS.value, conv.groups * math.prod(phases)
     step_terms = plan.BLOCK * ceil_div(conv.taps, math.prod(phases))
-    for g, x, dx in _passes(conv.groups * quads * math.prod(size), grad, input, out):
+    for g, x, dx in batch_passes(conv.groups * quads * math.prod(size), grad, input, out):
         pixels, plane = len(x) * math.prod(phase_size), len(x) * math.prod(size)
         tiling = plan.tiling(pixels, conv.group_in, copies, blocks, step_terms, multiprocessors(out.device))
         grads = pack.pixels(g, conv.groups, quads, corner, size, with_sums=True)
@@ -323,7 +323,7 @@ def _phase_axis(size: int, kernel: int, stride: int, padding: int, dilation: int
     return phases, count, corner, origin, count + (phases - 1 + origin) // stride
 
 
-def _passes(image_quads: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def batch_passes(image_quads: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """The tensors, in as many slices of the batch as keep the packed copy small."""
     batch = len(tensors[0])
     passes = ceil_div(batch, max(1, plan.MAX_PACKED // (plan.QUAD * image_quads)))

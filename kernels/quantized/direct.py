@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import flat
-from ..adder.direct import ROWS, THREADS, _place, _threads
+from ..adder.direct import ROWS, THREADS, locate, thread_grid
 from ..adder.plan import Conv
 from ..launch import index_type, kernel
 from . import terms
@@ -18,7 +18,7 @@ def _direct(
     stride_h, stride_w, top, left, dilation_h, dilation_w,
     KERNEL_H: tl.constexpr, KERNEL_W: tl.constexpr, ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    image, channel, row, column, exists = _place(batch, outer, inner, out_height, out_width, INDEX)
+    image, channel, row, column, exists = locate(batch, outer, inner, out_height, out_width, INDEX)
     gain, low, high = terms.load_grid(grid)
     input += image * input_n + channel // group_out * group_in * input_c
     sums = tl.full((ROWS, THREADS), 0, tl.int32)
@@ -41,7 +41,7 @@ def _direct(
 def forward(input: Tensor, weight: Tensor, conv: Conv, finish: terms.Finish, out: Tensor) -> None:
     if conv.is_one_row:
         conv, input, weight, out = conv.transposed(), input.mT, weight.mT, out.mT
-    programs, order = _threads(out)
+    programs, order = thread_grid(out)
     _direct[programs](
         input, weight, finish.grid, *finish.affine, finish.residual, out,
         *input.stride(), *weight.stride(), *out.stride(),

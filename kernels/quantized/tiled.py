@@ -14,7 +14,7 @@ from .. import flat
 from ..adder import pack, plan
 from ..adder.pack import PANEL_STEP, TILE
 from ..adder.plan import Conv
-from ..adder.tiled import THREADS, _in_phase, _panel, _passes, _place
+from ..adder.tiled import THREADS, batch_passes, in_phase, locate, open_panel
 from ..launch import ceil_div, index_type, kernel, multiprocessors, span
 from . import terms
 
@@ -73,15 +73,15 @@ def _tiled(
 ):  # fmt: skip
     """The tile is placed again after the main loop; `zero` keeps the first placement from being held."""
     program = tl.program_id(0).to(INDEX)
-    product, pixel, _channel, panel, lane = _place(
+    product, pixel, _channel, panel, lane = locate(
         program, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
     )
     group, first = product % groups, product // groups * run
-    image, row, column = _in_phase(pixel, pixels, height, width)
+    image, row, column = in_phase(pixel, pixels, height, width)
     corner = (group * steps + first) * plane + (image * rows + row * stride_h) * columns + column * stride_w
     words += flat.rows(corner, corner.shape) * 4
     taps = (kernel_h * kernel_w).to(INDEX)
-    filters, slots = _panel(filters, (panel * steps + first) * taps, lane)
+    filters, slots = open_panel(filters, (panel * steps + first) * taps, lane)
 
     sums = tl.full((TILE, TILE, THREADS), 0, tl.int32)
     for i in range(kernel_h):
@@ -101,10 +101,10 @@ def _tiled(
                 w_at += taps * PANEL_STEP
             filters += PANEL_STEP
 
-    _product, pixel, channel, _own_panel, _lane = _place(
+    _product, pixel, channel, _own_panel, _lane = locate(
         program + zero, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
     )
-    image, row, column = _in_phase(pixel, pixels, height, width)
+    image, row, column = in_phase(pixel, pixels, height, width)
     exists = (pixel < pixels) & (channel < channels)
     channel = group * channels + tl.minimum(channel, channels - 1)
     at = image * out_n + row * out_h + column * out_w + channel * out_c
@@ -135,7 +135,7 @@ def forward(input: Tensor, taps: Tensor, conv: Conv, finish: terms.Finish, out: 
     weight = taps.view(-1).view(torch.int32).view(*taps.shape[:3], -1).permute(0, 3, 1, 2)
     steps, size = ceil_div(conv.group_in, _STEP_CHANNELS), conv.reach
     maps = (input, out) if finish.residual is None else (input, out, finish.residual)
-    for x, y, *residual in _passes(conv.groups * steps * math.prod(size), *maps):
+    for x, y, *residual in batch_passes(conv.groups * steps * math.prod(size), *maps):
         pixels, plane = len(x) * math.prod(conv.out_size), len(x) * math.prod(size)
         words = weight.new_empty(conv.groups * steps * plane * 4)
         _round[(conv.groups * steps * ceil_div(plane, _PIXELS.value),)](

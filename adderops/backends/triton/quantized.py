@@ -7,7 +7,7 @@ from torch import Tensor
 
 from adderops.backends.interface import ConvGeometry
 from adderops.backends.quantized_interface import padded_taps
-from adderops.backends.triton.adder_conv import _conv
+from adderops.backends.triton.adder_conv import describe_conv
 from adderops.kernels import quantized
 
 
@@ -22,7 +22,7 @@ def forward(
     out: Tensor,
 ) -> None:
     conv, finish = (
-        _conv(input, weight, out, geometry),
+        describe_conv(input, weight, out, geometry),
         quantized.Finish(grid, tuple(affine or (None,) * 3), residual, activation),
     )
     with torch.cuda.device_of(input):
