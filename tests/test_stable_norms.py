@@ -30,8 +30,8 @@ def results(norm, x, grad):
 @pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, channels_last])
 @pytest.mark.parametrize("shape", [(128, 4, 32, 32), (128, 4, 1024), (131072, 4)])
 def test_statistics_are_accurate_far_from_zero(shape, arrange, backend):
-    """The values are those of a layer in the authors' ResNet-20. Float32 steps by 6e-5 deviations there."""
-    x, grad = arrange(torch.randn(shape) * 4 - 2240), torch.randn(shape)
+    """Like a layer of the authors' ResNet-20. A round mean would hide the error, since it sums exactly."""
+    x, grad = arrange(torch.randn(shape) * 4 - 2247), torch.randn(shape)
     ours, theirs = (kind(4, momentum=1.0) for kind in KINDS[len(shape)])
     with adderops.use_backend(backend):
         found = results(ours, x, grad)
@@ -118,6 +118,6 @@ def test_a_traced_hook_runs_once():
 
 
 def test_transforms_are_accurate_too():
-    x = channels_last(torch.randn(128, 4, 32, 32) * 4 - 2240)
+    x = channels_last(torch.randn(128, 4, 32, 32) * 4 - 2247)
     output, _ = torch.func.vjp(StableBatchNorm2d(4, track_running_stats=False), x)
     assert output.double().mean((0, 2, 3)).abs().max() < 1e-3

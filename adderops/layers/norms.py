@@ -1,7 +1,7 @@
 """BatchNorm whose batch statistics stay accurate far from zero.
 
 Raw adder outputs lie hundreds of deviations from zero. On the CPU, torch sums channels-last and (N, C) input
-in plain float32, and its mean of them can be a whole deviation off. The Ghost operator's is not, so it runs
+in plain float32, so its error grows with the batch. The Ghost operator's does not, so it runs
 these norms wherever they measure a batch. With running statistics they are torch's own.
 """
 
