@@ -5,7 +5,6 @@ variance: they are results, and the gradient operator takes them back.
 """
 
 import functools
-import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -161,14 +160,7 @@ class Call:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def kernels(self) -> GhostKernels:
-        return _kernels(backends.select(self.backend, self.device, self.input.dtype), self.backend is None)
-
-
-@functools.cache
-def _kernels(name: str, by_default: bool) -> GhostKernels:
-    if by_default and not importlib.util.find_spec(f"{backends.__name__}.{name}.ghost"):
-        name = "reference"
-    return backends.kernels(name, "ghost")
+        return backends.kernels(backends.select(self.backend, self.device, self.input.dtype), "ghost")
 
 
 def _forward(
