@@ -167,6 +167,21 @@ def test_split_folders_match_classes_by_name(tmp_path):
         datasets.class_indices(test, ["ant", "cat"])
 
 
+@pytest.mark.parametrize(
+    "splits", [("training_set", "test_set"), ("seg_train", "seg_test"), ("TrainData", "val images")]
+)
+def test_split_folders_under_other_names(tmp_path, splits):
+    for name in (f"{splits[0]}/cat/0.png", f"{splits[0]}/dog/0.png", f"{splits[1]}/dog/0.png"):
+        put(tmp_path / name)
+    assert read(tmp_path)[2] == ["cat", "dog"]
+    assert datasets.class_indices(datasets.load(str(tmp_path), "test", None), ["cat", "dog"]).tolist() == [1]
+
+
+def test_npz_with_a_validation_split(npz):
+    path = npz(x_train=PIXELS[:4], y_train=LABELS[:4], x_val=PIXELS[4:], y_val=LABELS[4:])
+    assert read(path, "test")[1] == [0, 2]
+
+
 def test_train_can_be_a_class(tmp_path):
     for name in ("bus/0.png", "train/0.png"):
         put(tmp_path / name)

@@ -12,6 +12,7 @@ from adderops.training.images import Images, fit
 # Pairs of keys, matched in any case: ours, then those of Keras, MedMNIST and scikit-learn's examples.
 _SINGLE = (("images", "labels"), ("x", "y"))
 _SPLIT = (("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y"))
+_SPLIT_NAMES = {"train": ("train",), "test": ("test", "val", "valid")}  # in order of preference
 # Fractional pixels up to this could be a dark image on the scale of 255, or one that overshoots 1.
 _AMBIGUOUS_PEAK = 16
 # Above ImageNet-21k's count. Larger labels are identifiers, and would make a huge last layer.
@@ -23,9 +24,10 @@ def from_npz(path: str, split: str) -> Images | None:
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
             keys = {key.lower(): key for key in archive}
-            pairs = [(a.format(split), b.format(split)) for a, b in _SPLIT]
+            pairs = [(a.format(name), b.format(name)) for name in _SPLIT_NAMES[split] for a, b in _SPLIT]
             pairs += _SINGLE if split == "train" else ()
-            found = [archive[keys[key]] for pair in pairs if keys.keys() >= set(pair) for key in pair]
+            pair = next((each for each in pairs if keys.keys() >= set(each)), ())
+            found = [archive[keys[key]] for key in pair]
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{path} is not an .npz file, or is damaged: {error}") from None
     except ValueError as error:

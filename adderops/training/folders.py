@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
@@ -27,10 +28,15 @@ _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir")
 
 def from_folder(path: str, split: str) -> Images | None:
     """The "train" or "test" images. A folder without subfolders of such names has only the first."""
-    children = {child.name.lower(): child for child in _visible(Path(path)) if child.is_dir()}
+    children = {_split_name(child.name): child for child in _visible(Path(path)) if child.is_dir()}
     if not children.keys().isdisjoint(_SPLITS["train"]) and not _is_a_class(children):
         return next((_classes(children[name]) for name in _SPLITS[split] if name in children), None)
     return _classes(Path(path)) if split == "train" else None
+
+
+def _split_name(name: str) -> str:
+    """Such as "training" for "Training_Set", and "test" for "seg_test"."""
+    return re.sub(r"^seg[_ -]|[_ -]?(set|data|images)$", "", name.lower())
 
 
 def _is_a_class(children: dict[str, Path]) -> bool:
