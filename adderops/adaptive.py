@@ -22,12 +22,27 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 _MIN_NORM = 1e-12
 _LAYER_ETA, _USER_ETA = "_adderops_layer_eta", "_adderops_eta"
 
+# The weight, and what pruning, spectral_norm and weight_norm put in its place.
+_WEIGHT_NAMES = ("weight", "weight_orig", "weight_g", "weight_v")
+
 # The modules of the DDP communication hooks that update weights themselves, with no optimizer step.
 _STEPPING_HOOKS = (".ddp_zero_hook", ".optimizer_overlap_hooks")
 
 # In order of creation, so that a weight shared by layers with different etas always gets the same one.
 _layers: weakref.WeakValueDictionary[int, "AdaptiveRateModule"] = weakref.WeakValueDictionary()
 _serial = itertools.count()
+
+
+def _mark(weight: Tensor, eta: float) -> Tensor:
+    if isinstance(weight, nn.Parameter):
+        setattr(weight, _LAYER_ETA, eta)
+    return weight.view_as(weight)
+
+
+# A traced or exported module has no layers to mark its parameters, so its graph does that.
+_library = torch.library.Library("adderops", "FRAGMENT")
+_library.define("marked(Tensor(a) weight, float eta) -> Tensor(a)")
+_library.impl("marked", _mark, "CompositeImplicitAutograd")
 
 
 class AdaptiveRateModule(nn.Module):
@@ -48,14 +63,19 @@ class AdaptiveRateModule(nn.Module):
 
     def mark_weight(self) -> None:
         """Mark the parameters that stand for the weight, such as `weight_orig` after pruning."""
-        parameters = [
-            p for name, p in self._parameters.items() if name.startswith("weight") and p is not None
-        ]
+        parameters = [p for name, p in self._parameters.items() if name in _WEIGHT_NAMES and p is not None]
         parametrizations: Any = self._modules.get("parametrizations", ())
         if "weight" in parametrizations:
             parameters += parametrizations["weight"].parameters()
         for parameter in parameters:
             setattr(parameter, _LAYER_ETA, self.eta)
+
+    def marked_weight(self) -> Tensor:
+        """The weight, for `forward` to use."""
+        weight: Any = self.weight
+        if self.eta is not None and (isinstance(weight, torch.fx.Proxy) or torch.compiler.is_exporting()):
+            return torch.ops.adderops.marked.default(weight, self.eta)
+        return weight
 
     def check_optimizer(self) -> None:
         """For `forward` to call, since an optimizer inside DDP's backward pass shows nowhere else."""
@@ -109,6 +129,7 @@ def _marked(parameters: Iterable[Tensor]) -> list[tuple[Tensor, float]]:
                 "Use torch.distributed.fsdp.fully_shard instead"
             )
         if eta is not None:
+            check_eta(eta)
             marked[id(parameter)] = parameter, eta
     return list(marked.values())
 

@@ -164,3 +164,43 @@ def test_layers_are_not_kept_alive_and_failed_ones_do_no_harm():
     del layer, failure
     gc.collect()
     assert reference() is None
+
+
+def reloaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file).module()
+
+
+@pytest.mark.parametrize(
+    "without_layers",
+    [
+        lambda model, _: copy.deepcopy(torch.fx.symbolic_trace(model)),
+        lambda model, input: copy.deepcopy(torch.export.export(model, (input,)).module()),
+        lambda model, input: reloaded(torch.export.export(model, (input,))),
+    ],
+    ids=["traced", "exported", "reloaded"],
+)
+def test_copies_of_a_graph_keep_the_rate(without_layers):
+    input = torch.randn(3, 4)
+    module = without_layers(torch.nn.Sequential(adderops.AdderLinear(4, 4, bias=False)), input)
+    module(input).sum().backward()
+    (weight,) = module.parameters()
+    torch.optim.SGD([weight], lr=0).step()
+    assert weight.grad.norm().item() == pytest.approx(0.2 * 4)
+
+
+def test_other_parameters_of_a_layer_stay_raw():
+    layer = adderops.AdderLinear(4, 4)
+    layer.weight_scale = torch.nn.Parameter(torch.ones(()))
+    layer.weight_scale.grad = torch.tensor(3.0)
+    adderops.rescale_gradients(layer)
+    assert layer.weight_scale.grad == 3
+
+
+def test_an_eta_that_is_set_later_is_checked():
+    layer = adderops.AdderLinear(4, 4)
+    layer.eta = 0
+    with pytest.raises(ValueError, match="eta must be a positive number"):
+        adderops.rescale_gradients(layer)

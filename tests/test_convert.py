@@ -200,3 +200,10 @@ def test_torchvision_models_learn(make, size, steps, added):
         optimizer.step()
         correct.append(logits.argmax(1) == labels)
     assert torch.cat(correct[-5:]).float().mean() > 0.5  # chance is 0.25
+
+
+def test_a_layer_with_an_added_norm_keeps_its_attributes():
+    model = torch.nn.Sequential(*(torch.nn.Linear(size, size + 1) for size in (3, 4, 5)))
+    middle = adderops.convert(model, report=None)[1]
+    assert isinstance(middle[0], adderops.AdderLinear)
+    assert (middle.in_features, middle.out_features) == (4, 5)

@@ -141,7 +141,10 @@ def _adder(
     if not with_norm:
         return layer.train(old.training)
     added = norm(len(old.weight), device=old.weight.device, dtype=old.weight.dtype)
-    return nn.Sequential(layer, added.requires_grad_(old.weight.requires_grad)).train(old.training)
+    pair = nn.Sequential(layer, added.requires_grad_(old.weight.requires_grad))
+    # A model's forward may read them, as in `x.view(-1, self.fc.in_features)`.
+    vars(pair).update({name: getattr(old, name) for name in arguments})
+    return pair.train(old.training)
 
 
 def _zero_scale(norm: nn.Module) -> bool:

@@ -110,7 +110,7 @@ class _AdderConv(AdderLayer):
         convolve = functional.adder_conv2d if self._axes == 2 else functional.adder_conv1d
         return convolve(
             input,
-            self.weight,
+            self.marked_weight(),
             self.bias,
             self.stride,
             padding,
@@ -180,7 +180,7 @@ class AdderLinear(AdderLayer):
     def forward(self, input: Tensor) -> Tensor:
         self.check_optimizer()
         return functional.adder_linear(
-            input, self.weight, self.bias, input_grad=self.input_grad, weight_grad=self.weight_grad
+            input, self.marked_weight(), self.bias, input_grad=self.input_grad, weight_grad=self.weight_grad
         )
 
     def extra_repr(self) -> str:
