@@ -82,10 +82,10 @@ def _run(options: argparse.Namespace) -> None:
         )
         run = trainer.Trainer(chosen, members, options.downloads, stored, not options.no_cuda_graph)
         if members.leads:
-            names = ", ".join(run.classes[:3]) + (", ..." if len(run.classes) > 3 else "")
+            some = ", ".join(run.classes[:3]) + (", ..." if len(run.classes) > 3 else "")
             print(
                 f"{chosen.model} ({chosen.layer}) on {members.size} x {members.device.type}, "
-                f"{chosen.recipe} recipe: {len(run.classes)} classes ({names}), "
+                f"{chosen.recipe} recipe: {len(run.classes)} classes ({some}), "
                 f"{len(run.train)} training images, "
                 f"{len(run.test) if run.test else 'no'} test images\n"
                 f"{len(run.history)} of {chosen.epochs} epochs done; writing to {folder}",

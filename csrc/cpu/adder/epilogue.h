@@ -2,7 +2,7 @@
 #pragma once
 
 #include "conv.h"
-#include "cpu/ghost/activation.h"
+#include "cpu/activation.h"
 
 namespace adderops {
 
@@ -13,7 +13,7 @@ template <class T> struct Epilogue {
 
   // Calls body(finish), where finish(y, scale, shift, offset, lanes) completes a vector at that offset.
   template <class Body> ADDEROPS_INLINE void with_finish(const Body &body) const {
-    ghost::with_activation<T>(activation, [&](auto activate) {
+    with_activation<T>(activation, [&](auto activate) {
       body([activate, residual = residual](Vec<T> y, Vec<T> scales, Vec<T> shifts, int64_t offset,
                                            int64_t lanes) {
         y = y * scales + shifts;

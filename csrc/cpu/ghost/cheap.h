@@ -9,7 +9,7 @@
 #include <optional>
 #include <vector>
 
-#include "cpu/ghost/activation.h"
+#include "cpu/activation.h"
 #include "cpu/ghost/depthwise.h"
 #include "cpu/ghost/maps.h"
 #include "cpu/ghost/memory.h"

@@ -5,8 +5,8 @@
 // the sums while they are in the L1 cache.
 #include "forward.h"
 
+#include "cpu/activation.h"
 #include "cpu/adder/blocks.h"
-#include "cpu/ghost/activation.h"
 #include "levels.h"
 #include "sums.h"
 
@@ -137,7 +137,7 @@ private:
           sum(chunk, x, windows, pixels.size(), sums[0]);
       }
       for (int64_t first = channels.begin, half = 0; first < channels.end; first += kPanel, ++half)
-        ghost::with_activation<float>(plan_.conv.activation, [&](const auto &activation) {
+        with_activation<float>(plan_.conv.activation, [&](const auto &activation) {
           finish(sums[half], pixels, first, std::min<int64_t>(kPanel, channels.end - first), activation);
         });
     }

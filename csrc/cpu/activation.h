@@ -7,7 +7,7 @@
 #include "adderops.h"
 #include "cpu/simd.h"
 
-namespace adderops::ghost {
+namespace adderops {
 
 // min and max return their second operand, or NaN, when that is NaN.
 template <class V> ADDEROPS_INLINE V clamp(V value, V low, V high) { return min(high, max(low, value)); }
@@ -77,4 +77,4 @@ template <class T, class Body> ADDEROPS_INLINE void with_activation(int64_t kind
     body(Clamp<T>(kind));
 }
 
-} // namespace adderops::ghost
+} // namespace adderops
