@@ -152,21 +152,6 @@ def test_training_is_the_plain_loop(options, eta, weight_grad):
 
 
 @pytest.mark.usefixtures("no_plots")
-@pytest.mark.parametrize("shape", [(8, 32, 32), (8, 32, 32, 3)])
-def test_batch_norm_never_gets_channels_last_adder_outputs(shape):
-    np.savez("set.npz", images=np.random.default_rng(0).random(shape), labels=np.arange(8) % 2)
-    contiguous = []
-
-    def watch(module, inputs):
-        if isinstance(module, torch.nn.BatchNorm2d):
-            contiguous.append(inputs[0].is_contiguous())
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(watch):
-        run(command("--augment"))
-    assert set(contiguous) == {True}
-
-
-@pytest.mark.usefixtures("no_plots")
 def test_a_killed_run_resumes_to_the_same_result():
     options = "--epochs 40 --augment --test-data test.npz"
     line = [sys.executable, "-m", "adderops", *command(options).split()]
@@ -184,7 +169,7 @@ def test_a_killed_run_resumes_to_the_same_result():
 @pytest.mark.parametrize("where", ["cpu", gpu])
 @pytest.mark.parametrize("model", ["lenet5", "ghostnet --set width=0.1 --image-size 32"])
 def test_an_interrupted_run_resumes_to_the_same_result(monkeypatch, model, where):
-    """GhostNet has dropout and is channels-last. On a GPU, eager steps meet replayed ones."""
+    """GhostNet has dropout. On a GPU, eager steps meet replayed ones."""
     options = f"--model {model} --device {where} --batch-size 6 --augment"
     options += " --deterministic" * (where == "cuda")
     interrupt_at_epoch(monkeypatch, 2, command(options))

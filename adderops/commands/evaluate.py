@@ -66,7 +66,7 @@ def _run(options: argparse.Namespace) -> None:
             )
     default = inputs.Statistics(about["mean"], about["std"])
     statistics = inputs.override(default, arguments.get("in_channels", 3), options.mean, options.std)
-    normalise = inputs.Normalise(statistics, inputs.memory_format(about["layer"])).to(device)
+    normalise = inputs.Normalise(statistics).to(device)
     size = catalogue.image_size(name, options.image_size or about.get("image_size"))
     feed = Feed(images, datasets.class_indices(images, classes), size, device)
     result = score(model.to(device), normalise, feed, options.batch_size, team.Team(device))

@@ -57,20 +57,12 @@ def override(
     return Statistics(*chosen)
 
 
-def memory_format(layer: str) -> torch.memory_format:
-    """In training, torch's channels-last BatchNorm sums in plain float32 on the CPU.
-
-    Raw adder outputs lie hundreds of deviations from zero, and its mean of them can be a whole deviation off.
-    """
-    return torch.contiguous_format if layer == "adder" else torch.channels_last
-
-
 class Normalise(nn.Module):
     scale: Tensor
     shift: Tensor
     luma: Tensor
 
-    def __init__(self, statistics: Statistics, layout: torch.memory_format) -> None:
+    def __init__(self, statistics: Statistics, layout: torch.memory_format = torch.channels_last) -> None:
         super().__init__()
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in statistics)
         self.register_buffer("scale", 1 / (255 * std))

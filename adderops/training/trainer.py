@@ -101,9 +101,8 @@ class Trainer:
             if isinstance(layer, AdderLayer):
                 layer.eta = settings.eta
                 layer.input_grad, layer.weight_grad = settings.input_grad, settings.weight_grad
-        layout = inputs.memory_format(settings.layer)
-        self.model.to(self.team.device, memory_format=layout)  # type: ignore[call-overload]
-        self._normalise = inputs.Normalise(self._statistics, layout).to(self.team.device)
+        self.model.to(self.team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._normalise = inputs.Normalise(self._statistics).to(self.team.device)
 
     def checkpoint(self) -> dict[str, Any]:
         """Released keys keep their meaning for ever: see docs/training.md."""
