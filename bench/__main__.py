@@ -24,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--quick", action="store_true", help="take the suite's short list of cases")
     add("--rehearse", action="store_true", help="run everything once, which fills the compile caches")
     add("--rounds", type=int, default=Session.rounds, help="default: %(default)s")
+    add("--seed", type=int, default=Session.seed, help="of the values, and of any shapes that are drawn")
     add("--checkpoint", type=Path, action="append", default=[], help="a further trained network to time")
     options = vars(parser.parse_args(arguments))
     if options["device"] == "cuda" and not torch.cuda.is_available():
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options["only"] = tuple(filter(None, options["only"].split(",")))
 
     session = Session(**options)
-    torch.manual_seed(0)
+    torch.manual_seed(session.seed)
     torch.backends.cudnn.benchmark = True
     try:
         importlib.import_module(f"{suites.__name__}.{session.suite}").run(session)

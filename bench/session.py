@@ -48,6 +48,7 @@ class Session:
     quick: bool = False  # a suite that has a short list of cases takes it
     rehearse: bool = False  # every call runs once, which fills compile caches, and the times mean nothing
     rounds: int = 15
+    seed: int = 0  # of the values, and of the shapes where a suite draws them
     checkpoint: Sequence[Path] = ()  # from adderops train, for the suites that time trained networks
     seconds: float = 0.1  # for each contender of a case; a slow one gets fewer rounds
 
@@ -63,6 +64,10 @@ class Session:
     def wants(self, case: str) -> bool:
         """Whether `--filter` keeps the case. Ask before allocating its tensors."""
         return re.search(self.filter, case) is not None
+
+    def keeps(self, contender: str) -> bool:
+        """Whether `--only` keeps the contender."""
+        return not self.only or any(re.fullmatch(pattern, contender) for pattern in self.only)
 
     def measure(
         self,
@@ -80,7 +85,7 @@ class Session:
         """
         row, ready = Row(table, case), {}
         for name, given in contenders.items():
-            if self.only and not any(re.fullmatch(pattern, name) for pattern in self.only):
+            if not self.keeps(name):
                 continue
             contender = given if isinstance(given, Contender) else Contender(given)
             try:

@@ -7,15 +7,17 @@ import torch
 
 import formula
 from bench.adder import contenders, formulas
-from bench.adder.shapes import LAYOUTS, Layer
+from bench.adder.shapes import LAYOUTS, Layer, square
 
 LAYERS = [
-    Layer("plain", 3, 5, 6, 3, 1, 1, batch=2),
-    Layer("unpadded", 1, 4, 8, 5),
-    Layer("strided", 4, 6, 8, 3, 2, 1, 2, batch=2),
-    Layer("odd", 2, 3, 7, 3, 2, 1, batch=2),
-    Layer("shortcut", 3, 4, 6, 1, 2, batch=2),
-    Layer("depthwise", 4, 4, 5, 3, 1, 1, 4, batch=2),
+    square("plain", 3, 5, 6, 3, 1, 1, batch=2),
+    square("unpadded", 1, 4, 8, 5),
+    square("strided", 4, 6, 8, 3, 2, 1, 2, batch=2),
+    square("odd", 2, 3, 7, 3, 2, 1, batch=2),
+    square("shortcut", 3, 4, 6, 1, 2, batch=2),
+    square("depthwise", 4, 4, 5, 3, 1, 1, 4, batch=2),
+    Layer("oblong", 3, 4, (7, 11), (2, 3), (2, 1), (1, 2), (1, 3), batch=2),
+    Layer("signal", 2, 3, (1, 40), (1, 7), (1, 3), (0, 2), (1, 2)),
 ]
 EAGER = [
     formulas.UNFOLD,
@@ -25,7 +27,7 @@ EAGER = [
 
 
 def expected_passes(layer, operands):
-    pairs = [(value, value) for value in (layer.size, layer.kernel, layer.stride, layer.padding, 1)]
+    pairs = layer.size, layer.kernel, layer.stride, layer.padding, layer.dilation
     case = formula.Case(layer.batch, layer.in_channels, layer.out_channels, *pairs, layer.groups)
     grad, input, weight = operands
     return zip(contenders.PASSES, formula.adder_conv2d(case, input, weight, None, grad), strict=True)

@@ -1,18 +1,23 @@
-"""The rates of inner_loops.cpp, compiled for the instruction set that torch and the kernels use."""
+"""The least time that a pass of a layer can take: by the rates of inner_loops.cpp, or by memory traffic."""
 
 import ctypes
 import functools
 import itertools
+import math
 import os
 import shlex
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from adderops.backends import cpu
+from bench import machine
+from bench.adder.shapes import Layer
+from bench.session import Session
 from bench.timing import sample
 
 _FLAGS = {"baseline": "", "avx2": "-mavx2 -mfma", "avx512": "-mavx512f -mavx512dq -mfma"}
@@ -29,6 +34,7 @@ class _Form(ctypes.Structure):
 
 @functools.cache
 def _forms() -> list[_Form]:
+    """Compiled for the instruction set that torch and the kernels use."""
     source = Path(__file__).with_name("inner_loops.cpp")
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     flags = f"-std=c++20 -O2 -ffp-contract=fast -shared -fPIC {_FLAGS[cpu.instruction_set()]}".split()
@@ -52,3 +58,31 @@ def inner_rates(threads: int, rounds: int = 7) -> dict[str, dict[str, float]]:
             best, name = rates.setdefault(form.which.decode(), {}), form.name.decode()
             best[name] = max(best.get(name, 0), form.run(1) * _STEPS * threads / seconds)
     return rates
+
+
+class Floor(NamedTuple):
+    """In seconds. The arithmetic of a GPU is not measured, and is NaN."""
+
+    moving: float
+    arithmetic: float
+
+    @property
+    def seconds(self) -> float:
+        return max(self.arithmetic, self.moving)  # in this order, NaN passes
+
+
+class Ceiling:
+    """Measures the machine, and notes what it finds in the session."""
+
+    def __init__(self, session: Session) -> None:
+        self._device, rounds = session.device, 1 if session.rehearse else 7
+        self._rates = inner_rates(torch.get_num_threads(), rounds) if session.device.type == "cpu" else {}
+        for which, forms in self._rates.items():
+            listed = "; ".join(f"{name}: {rate / 1e9:.0f}" for name, rate in forms.items())
+            session.note(f"Inner operations of the {which}, in 1e9 terms a second on all threads. {listed}.")
+        session.note(f"Copy bandwidth from memory: {machine.copy_bandwidth(session.device) / 1e9:.0f} GB/s.")
+
+    def floor(self, layer: Layer, which: str, sign: bool = False) -> Floor:
+        traffic = layer.least_bytes(which)
+        rate = max(self._rates["sign gradient" if sign else which].values()) if self._rates else math.nan
+        return Floor(traffic / machine.copy_bandwidth(self._device, traffic), layer.terms / rate)

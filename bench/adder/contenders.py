@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import adderops
-from adderops.ops.adder_conv import adder_conv2d_input_grad, adder_conv2d_weight_grad
+from adderops.ops import adder_conv
 from bench.adder import formulas
 from bench.adder.shapes import LAYOUTS, Layer
 from bench.session import Contender
@@ -31,24 +31,25 @@ def our_backends(device: torch.device) -> dict[str, Context]:
     return {"ours": contextlib.nullcontext, **named}
 
 
-def laid_out(operands: Operands, layout: str, dtype: torch.dtype = torch.float32) -> Operands:
-    grad, input, weight = (each.to(dtype=dtype, memory_format=LAYOUTS[layout]) for each in operands)
+def laid_out(operands: Operands, layout: str) -> Operands:
+    grad, input, weight = (each.to(memory_format=LAYOUTS[layout]) for each in operands)
     return grad, input, weight
 
 
-def ours(layer: Layer, which: str, operands: Operands, layout: str) -> Call:
+def ours(layer: Layer, which: str, operands: Operands, layout: str, sign: bool = False) -> Call:
     grad, input, weight = laid_out(operands, layout)
+    stride, padding, dilation, groups = layer.geometry
     if which == "forward":
         forward = adderops.functional.adder_conv2d
-        return lambda: forward(input, weight, None, layer.stride, layer.padding, 1, layer.groups)
-    gradient = adder_conv2d_input_grad if which == "input gradient" else adder_conv2d_weight_grad
-    geometry = (layer.stride,) * 2, (layer.padding,) * 4, (1, 1), layer.groups
-    return lambda: gradient(grad, input, weight, *geometry, False, None)
+        return lambda: forward(input, weight, None, stride, padding, dilation, groups)
+    # As a backward pass calls them.
+    gradient = adder_conv.input_grad if which == "input gradient" else adder_conv.weight_grad
+    return lambda: gradient((grad, input, weight), (stride, padding * 2, dilation, groups, sign, None))
 
 
 def convolution(layer: Layer, which: str, operands: Operands, layout: str, dtype: torch.dtype) -> Call:
-    grad, input, weight = laid_out(operands, layout, dtype)
-    geometry = (layer.stride,) * 2, (layer.padding,) * 2, (1, 1)
+    grad, input, weight = (each.to(dtype) for each in laid_out(operands, layout))
+    geometry = layer.stride, layer.padding, layer.dilation
     if which == "forward":
         return lambda: F.conv2d(input, weight, None, *geometry, layer.groups)
     backward = torch.ops.aten.convolution_backward.default
@@ -59,7 +60,7 @@ def convolution(layer: Layer, which: str, operands: Operands, layout: str, dtype
 def by_formula(layer: Layer, which: str, operands: Operands, formula: formulas.Formula, batch: int) -> Call:
     grad, input, weight = laid_out(operands, formula.layout)
     grad, input = grad[:batch], input[:batch]
-    geometry = formulas.Geometry(layer.stride, layer.padding, layer.groups)
+    geometry = layer.geometry
     if which == "forward":
         return lambda: formula.forward(input, weight, geometry)
     gradient = formula.input_grad if which == "input gradient" else formula.weight_grad

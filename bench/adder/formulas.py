@@ -1,6 +1,6 @@
 """Adder convolution in plain PyTorch: the baselines, each in the fastest form found for it.
 
-They take square kernels and maps. `unfold` is the usual formula, which broadcasts an unfolded input against
+`unfold` is the usual formula, which broadcasts an unfolded input against
 the weights. `taps` unfolds nothing: it adds up one shifted view of the input for each kernel position, which
 gives the compiler several independent terms for each step of its reduction. Which form compiles best
 depends on the shape, so the suites time all three.
@@ -9,7 +9,7 @@ depends on the shape, so the suites time all three.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,10 +23,24 @@ _KEEP_FUSED = dict.fromkeys(
 )
 
 
+# The `taps` forms write out every tap, and beyond this many they take minutes to compile.
+MAX_COMPILED_TAPS = 49
+
+Pair = tuple[int, int]
+
+
 class Geometry(NamedTuple):
-    stride: int
-    padding: int
+    stride: Pair
+    padding: Pair
+    dilation: Pair
     groups: int
+
+    def output_size(self, size: Sequence[int], kernel: Sequence[int]) -> Pair:
+        rows, columns = (
+            (size[a] + 2 * self.padding[a] - (kernel[a] - 1) * self.dilation[a] - 1) // self.stride[a] + 1
+            for a in (0, 1)
+        )
+        return rows, columns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +73,16 @@ def _compiled(function: Callable[..., Any], options: Any = None) -> Callable[...
 
 def _columns(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """As F.unfold, which is slower because it takes one sample at a time."""
-    size, (stride, padding, groups) = weight.shape[-1], geometry
-    windows = F.pad(input, (padding,) * 4).unfold(2, size, stride).unfold(3, size, stride)
+    stride, padding, dilation, groups = geometry
+    windows = _padded(input, padding)
+    for axis, size in enumerate(weight.shape[2:]):
+        span = (size - 1) * dilation[axis] + 1
+        windows = windows.unfold(2 + axis, span, stride[axis])[..., :: dilation[axis]]
     return windows.permute(0, 1, 4, 5, 2, 3).reshape(len(input), groups, 1, weight[0].numel(), -1)
+
+
+def _padded(x: Tensor, margins: Sequence[int]) -> Tensor:
+    return F.pad(x, (margins[1], margins[1], margins[0], margins[0])) if any(margins) else x
 
 
 def _filters(weight: Tensor, groups: int) -> Tensor:
@@ -86,15 +107,15 @@ def _slopes(filters: Tensor, columns: Tensor, grad: Tensor) -> Tensor:
 
 def _unfold_forward(reduce: Callable[..., Tensor], x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     output = reduce(_filters(weight, geometry.groups), _columns(x, weight, geometry))
-    return output.flatten(1, 2).unflatten(2, (_output_size(x, weight, geometry), -1))
+    return output.flatten(1, 2).unflatten(2, geometry.output_size(x.shape[2:], weight.shape[2:]))
 
 
 def _unfold_input_grad(
     reduce: Callable[..., Tensor], grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry
 ) -> Tensor:
-    stride, padding, groups = geometry
+    stride, padding, dilation, groups = geometry
     columns = reduce(_filters(weight, groups), _columns(x, weight, geometry), _pixels(grad, groups))
-    return F.fold(columns.flatten(1, 2), x.shape[-1], weight.shape[-1], padding=padding, stride=stride)
+    return F.fold(columns.flatten(1, 2), x.shape[2:], weight.shape[2:], dilation, padding, stride)
 
 
 def _unfold_weight_grad(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
@@ -103,13 +124,8 @@ def _unfold_weight_grad(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geome
 
 
 def _conv_weight_grad(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    stride, padding, groups = geometry
-    product = conv2d_weight(x, weight.shape, grad, stride, padding, groups=groups)
+    product = conv2d_weight(x, weight.shape, grad, *geometry)
     return product - weight * grad.sum((0, 2, 3)).view(-1, 1, 1, 1)
-
-
-def _output_size(x: Tensor, weight: Tensor, geometry: Geometry) -> int:
-    return (x.shape[-1] + 2 * geometry.padding - weight.shape[-1]) // geometry.stride + 1
 
 
 # The taps formula. Its terms have the shape (batch, group, kept channel, summed channel, row, column).
@@ -127,35 +143,42 @@ def _tap_weights(grouped: Tensor, channels_last: bool) -> Tensor:
     return grouped.permute(3, 4, 0, 2, 1).contiguous().permute(2, 4, 3, 0, 1) if channels_last else grouped
 
 
-def _tap_distances(weight: Tensor, padded: Tensor, stride: int, size: int, channels_last: bool) -> Tensor:
-    x, span = padded.unflatten(1, (len(weight), 1, -1)), (size - 1) * stride + 1
-    terms = [
-        (x[..., i : i + span : stride, j : j + span : stride] - weight[..., i, j, None, None]).abs()
-        for i, j in itertools.product(range(weight.shape[-1]), repeat=2)
-    ]
+def _taps(weight: Tensor) -> list[Pair]:
+    return list(itertools.product(range(weight.shape[-2]), range(weight.shape[-1])))
+
+
+def _tap_distances(
+    weight: Tensor, padded: Tensor, stride: Pair, dilation: Pair, size: Pair, channels_last: bool
+) -> Tensor:
+    x, terms = padded.unflatten(1, (len(weight), 1, -1)), []
+    for i, j in _taps(weight):
+        view = x[..., i * dilation[0] :: stride[0], j * dilation[1] :: stride[1]][..., : size[0], : size[1]]
+        terms.append((view - weight[..., i, j, None, None]).abs())
     return -_sum_channels(sum(terms[1:], terms[0]), channels_last)
 
 
 def _tap_slopes(
-    weight: Tensor, input: Tensor, padded_grad: Tensor, stride: int, shift: int, channels_last: bool
-) -> dict[tuple[int, int], Tensor]:
-    """A gather for each phase of the stride. Pixel `p` meets tap `i` at `(p + shift - i) / stride`."""
+    weight: Tensor,
+    input: Tensor,
+    padded_grad: Tensor,
+    stride: Pair,
+    dilation: Pair,
+    shift: Pair,
+    channels_last: bool,
+) -> dict[Pair, Tensor]:
+    """A gather for each phase. Pixel `p` meets tap `i` at `(p + shift - i * dilation) / stride`."""
     grad, phases = padded_grad.unflatten(1, (len(weight), 1, -1)), {}
-    for row, column in itertools.product(range(stride), repeat=2):
-        x = input.unflatten(1, (len(weight), -1, 1))[..., row::stride, column::stride]
+    for row, column in itertools.product(range(stride[0]), range(stride[1])):
+        x = input.unflatten(1, (len(weight), -1, 1))[..., row :: stride[0], column :: stride[1]]
         terms = []
-        for i, j in itertools.product(range(weight.shape[-1]), repeat=2):
-            top, left = row + shift - i, column + shift - j
-            if top % stride == 0 and left % stride == 0:
-                g = grad[..., top // stride :, left // stride :][..., : x.shape[-2], : x.shape[-1]]
+        for i, j in _taps(weight):
+            top, left = row + shift[0] - i * dilation[0], column + shift[1] - j * dilation[1]
+            if top % stride[0] == 0 and left % stride[1] == 0:
+                g = grad[..., top // stride[0] :, left // stride[1] :][..., : x.shape[-2], : x.shape[-1]]
                 terms.append(g * (weight[..., i, j, None, None] - x).clamp(-1, 1))
         if terms:
             phases[row, column] = _sum_channels(sum(terms[1:], terms[0]), channels_last)
     return phases
-
-
-def _padded(x: Tensor, margin: int) -> Tensor:
-    return F.pad(x, (margin,) * 4) if margin else x
 
 
 def taps(layout: str, wrap: Callable[..., Callable[..., Any]] = _compiled) -> Formula:
@@ -163,22 +186,29 @@ def taps(layout: str, wrap: Callable[..., Callable[..., Any]] = _compiled) -> Fo
     channels_last = layout == "nhwc"
 
     def forward(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-        stride, padding, groups = geometry
+        stride, padding, dilation, groups = geometry
         grouped = _tap_weights(weight.unflatten(0, (groups, -1)), channels_last)
-        size = _output_size(x, weight, geometry)
-        return distances(grouped, _padded(x, padding), stride, size, channels_last)
+        size = geometry.output_size(x.shape[2:], weight.shape[2:])
+        return distances(grouped, _padded(x, padding), stride, dilation, size, channels_last)
 
     def input_grad(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-        stride, padding, groups = geometry
+        stride, padding, dilation, groups = geometry
         grouped = _tap_weights(weight.unflatten(0, (groups, -1)).transpose(1, 2), channels_last)
-        last = (x.shape[-1] - 1 + padding) // stride
-        margin = max(0, (weight.shape[-1] - 1 - padding) // stride, last + 1 - grad.shape[-1])
-        phases = slopes(grouped, x, _padded(grad, margin), stride, padding + margin * stride, channels_last)
-        if stride == 1:
+        margins = [
+            max(
+                0,
+                ((weight.shape[2 + a] - 1) * dilation[a] - padding[a]) // stride[a],
+                (x.shape[2 + a] - 1 + padding[a]) // stride[a] + 1 - grad.shape[2 + a],
+            )
+            for a in (0, 1)
+        ]
+        shift = tuple(padding[a] + margins[a] * stride[a] for a in (0, 1))
+        phases = slopes(grouped, x, _padded(grad, margins), stride, dilation, shift, channels_last)
+        if stride == (1, 1):
             return phases[0, 0]
         result = torch.zeros_like(x)
         for (row, column), phase in phases.items():
-            result[..., row::stride, column::stride] = phase
+            result[..., row :: stride[0], column :: stride[1]] = phase
         return result
 
     return Formula(forward, input_grad, _conv_weight_grad, layout)
@@ -221,7 +251,7 @@ class FormulaLayer(nn.Module):
     def __init__(self, layer: Any, formula: Formula) -> None:
         super().__init__()
         self.weight, self.formula = layer.weight, formula
-        self.geometry = Geometry(layer.stride[0], layer.padding[0], layer.groups)
+        self.geometry = Geometry(layer.stride, layer.padding, layer.dilation, layer.groups)
 
     def forward(self, x: Tensor) -> Tensor:
         return _Function.apply(x, self.weight, self.formula, self.geometry)

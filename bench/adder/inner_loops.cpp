@@ -2,7 +2,7 @@
 //
 // Which form is fastest depends on the ports that a core's adds, minima and multiply-adds share. An add or a
 // subtraction can move to the multiply-add ports as a multiplication by one, always or every other time.
-#include "cpu/simd.h"
+#include "cpu/adder/terms.h"
 
 namespace {
 
@@ -65,6 +65,10 @@ template <Port P> V range_clamp(V sum, const Operands &o, int chain) {
 }
 #endif
 
+template <Port P> V sign(V sum, const Operands &o, int chain) {
+  return sum + o.g * Sign<float>{o.one}(difference<P>(o, chain));
+}
+
 // Returns the number of terms it computed.
 template <V Term(V, const Operands &, int)> __attribute__((flatten)) int64_t run(int64_t steps) {
   Operands o{opaque(splat(0.7f)), opaque(splat(0.3f)), opaque(splat(0.1f)), opaque(splat(1.f)),
@@ -91,6 +95,8 @@ struct Form {
 // Ends with a null entry.
 extern "C" const Form forms[] = {
     {"weight gradient", "fma", run<multiply_add>},
+    {"sign gradient", "sub, sign, fma", run<sign<kAdder>>},
+    {"sign gradient", "sub or fma, sign, fma", run<sign<kAlternating>>},
     {"forward", "sub, and, add", run<direct<kAdder>>},
     {"forward", "sub, and, fma", run<direct<kMultiplier>>},
     {"forward", "min, add", run<minimum<kAdder>>},

@@ -1,11 +1,13 @@
 """The layers that are timed."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from bench.adder.formulas import Geometry, Pair
 from bench.session import Session
 
 # Below this, a call's fixed cost shows, and the targets for arithmetic and threads do not apply.
@@ -19,60 +21,90 @@ class Layer:
     network: str
     in_channels: int
     out_channels: int
-    size: int
-    kernel: int
-    stride: int = 1
-    padding: int = 0
+    size: Pair
+    kernel: Pair
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
     groups: int = 1
     batch: int = 1
 
     def __str__(self) -> str:
-        stride = f"/{self.stride}" if self.stride > 1 else ""
-        channels, kernel = f"{self.in_channels}-{self.out_channels}", f"{self.kernel}x{self.kernel}{stride}"
-        return f"{self.network} {channels} {kernel} {self.size}px b{self.batch}"
+        marks = ("/", max(self.stride)), (" d", max(self.dilation)), (" g", self.groups)
+        kernel = "{}x{}".format(*self.kernel) + "".join(f"{mark}{n}" for mark, n in marks if n > 1)
+        size = "x".join(map(str, dict.fromkeys(self.size)))
+        return f"{self.network} {self.in_channels}-{self.out_channels} {kernel} {size}px b{self.batch}"
 
     @property
-    def output_size(self) -> int:
-        return (self.size + 2 * self.padding - self.kernel) // self.stride + 1
+    def geometry(self) -> Geometry:
+        return Geometry(self.stride, self.padding, self.dilation, self.groups)
 
     @property
-    def weight_shape(self) -> tuple[int, int, int, int]:
-        return self.out_channels, self.in_channels // self.groups, self.kernel, self.kernel
+    def input_shape(self) -> tuple[int, ...]:
+        return self.batch, self.in_channels, *self.size
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.out_channels, self.in_channels // self.groups, *self.kernel
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.batch, self.out_channels, *self.geometry.output_size(self.size, self.kernel)
 
     @property
     def terms(self) -> int:
-        return self.batch * self.output_size**2 * torch.Size(self.weight_shape).numel()
+        return math.prod(self.output_shape) * math.prod(self.weight_shape[1:])
 
     def least_bytes(self, which: str) -> int:
         """What a pass must move if it reads each float32 operand once and writes its result once."""
-        input = self.batch * self.in_channels * self.size**2
-        output = self.batch * self.out_channels * self.output_size**2
-        weight = torch.Size(self.weight_shape).numel()
+        input, weight, output = map(math.prod, (self.input_shape, self.weight_shape, self.output_shape))
         gradient = {"forward": 0, "input gradient": input, "weight gradient": weight}[which]
         return 4 * (input + weight + output + gradient)
 
     def tensors(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """An upstream gradient, an input as a ReLU leaves it, and a freshly initialised weight."""
-        grad = torch.randn(self.batch, self.out_channels, self.output_size, self.output_size, device=device)
-        input = torch.randn(self.batch, self.in_channels, self.size, self.size, device=device).relu_()
-        return grad, input, torch.randn(self.weight_shape, device=device)
+        shapes = self.output_shape, self.input_shape, self.weight_shape
+        grad, input, weight = (_normal(shape, device) for shape in shapes)
+        return grad, input.relu_(), weight
+
+
+def _normal(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Repeats after a prime number of values, since drawing them all would take longer than timing."""
+    count = math.prod(shape)
+    values = torch.randn(min(count, 262_139), device=device)
+    return values.repeat(math.ceil(count / len(values)))[:count].view(shape)
+
+
+def square(
+    network: str,
+    in_channels: int,
+    out_channels: int,
+    size: int,
+    kernel: int,
+    stride: int = 1,
+    padding: int = 0,
+    groups: int = 1,
+    batch: int = 1,
+) -> Layer:
+    pairs = (size, size), (kernel, kernel), (stride, stride), (padding, padding), (1, 1)
+    return Layer(network, in_channels, out_channels, *pairs, groups, batch)
 
 
 # Each with its large batch on a CPU and on a GPU, and whether the short list has it.
 _LAYERS = (
-    (Layer("lenet5", 1, 6, 32, 5), 256, 1024, False),
-    (Layer("lenet5", 6, 16, 14, 5), 256, 1024, False),
-    (Layer("resnet20", 16, 16, 32, 3, 1, 1), 128, 256, True),
-    (Layer("resnet20", 16, 32, 32, 3, 2, 1), 128, 256, False),
-    (Layer("resnet20", 64, 64, 8, 3, 1, 1), 128, 256, False),
-    (Layer("vgg-small", 128, 128, 32, 3, 1, 1), 8, 128, False),
-    (Layer("vgg-small", 512, 512, 8, 3, 1, 1), 8, 128, True),
-    (Layer("resnet18", 256, 512, 14, 3, 2, 1), 16, 64, False),
-    (Layer("resnet50", 64, 64, 56, 3, 1, 1), 8, 64, True),
-    (Layer("resnet50", 256, 64, 56, 1), 16, 64, True),
-    (Layer("resnet50", 512, 2048, 7, 1), 16, 64, True),
-    (Layer("depthwise", 144, 144, 56, 3, 1, 1, 144), 16, 64, True),
-    (Layer("odd", 37, 53, 29, 3, 1, 1), 7, 67, False),
+    (square("lenet5", 1, 6, 32, 5), 256, 1024, False),
+    (square("lenet5", 6, 16, 14, 5), 256, 1024, False),
+    (square("resnet20", 16, 16, 32, 3, 1, 1), 128, 256, True),
+    (square("resnet20", 16, 32, 32, 3, 2, 1), 128, 256, False),
+    (square("resnet20", 64, 64, 8, 3, 1, 1), 128, 256, False),
+    (square("vgg-small", 128, 128, 32, 3, 1, 1), 8, 128, False),
+    (square("vgg-small", 512, 512, 8, 3, 1, 1), 8, 128, True),
+    (square("resnet18", 256, 512, 14, 3, 2, 1), 16, 64, False),
+    (square("resnet50", 64, 64, 56, 3, 1, 1), 8, 64, True),
+    (square("resnet50", 256, 64, 56, 1), 16, 64, True),
+    (square("resnet50", 512, 2048, 7, 1), 16, 64, True),
+    (square("depthwise", 144, 144, 56, 3, 1, 1, 144), 16, 64, True),
+    (square("odd", 37, 53, 29, 3, 1, 1), 7, 67, False),
 )
 
 

@@ -4,9 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import torch
-
-from bench import machine
 from bench.adder import ceiling, contenders, formulas
 from bench.adder.shapes import LARGE_TERMS, LAYOUTS, Layer, layers
 from bench.records import Row
@@ -35,12 +32,7 @@ class _Point(NamedTuple):
 
 def run(session: Session) -> None:
     on_cpu = session.device.type == "cpu"
-    rates = ceiling.inner_rates(torch.get_num_threads(), 1 if session.rehearse else 7) if on_cpu else {}
-    for which, forms in rates.items():
-        listed = "; ".join(f"{name}: {rate / 1e9:.0f}" for name, rate in forms.items())
-        session.note(f"Inner operations of the {which}, in 1e9 terms a second on all threads. {listed}.")
-    session.note(f"Copy bandwidth from memory: {machine.copy_bandwidth(session.device) / 1e9:.0f} GB/s.")
-
+    limits = ceiling.Ceiling(session)
     points: list[_Point] = []
     try:
         for layer in layers(session):
@@ -48,10 +40,8 @@ def run(session: Session) -> None:
             for which in contenders.PASSES:
                 everyone = contenders.everyone(layer, which, operands)
                 row = session.measure(which.capitalize(), str(layer), everyone, memory=True)
-                traffic = layer.least_bytes(which)
-                moving = traffic / machine.copy_bandwidth(session.device, traffic)
-                floor = max(moving, layer.terms / max(rates[which].values())) if on_cpu else math.nan
-                points += [_Point(layer, which, layout, row, moving, floor) for layout in LAYOUTS]
+                floor = limits.floor(layer, which)
+                points += [_Point(layer, which, each, row, floor.moving, floor.seconds) for each in LAYOUTS]
                 _add_facts(row, points[-len(LAYOUTS) :], on_cpu)
     finally:
         (_cpu_summary if on_cpu else _gpu_summary)(session, points)

@@ -30,29 +30,7 @@ int64_t tile_vectors(int64_t channels, bool forward) {
   return 0;
 }
 
-// Targets of one phase along one axis, and those of its taps that they all read inside the source.
-struct Stretch {
-  const Axis::Phase *phase;
-  Range targets;
-  std::vector<Axis::Tap> taps;
-};
-
-std::vector<Stretch> stretches(const Axis &axis) {
-  std::vector<Stretch> result;
-  for (const Axis::Phase &phase : axis.phases)
-    for (int64_t first = 0; first < phase.targets; first = result.back().targets.end) {
-      Stretch &stretch = result.emplace_back(Stretch{&phase, {first, phase.targets}, {}});
-      for (const Axis::Tap &tap : phase.taps) {
-        const Range inside = axis.inside(tap.offset, 0, phase.targets);
-        if (first < inside.end)
-          stretch.targets.end =
-              std::min(stretch.targets.end, first < inside.begin ? inside.begin : inside.end);
-        if (inside.begin <= first && first < inside.end)
-          stretch.taps.push_back(tap);
-      }
-    }
-  return result;
-}
+using Stretch = Axis::Stretch;
 
 struct Region {
   const Stretch &rows, &columns;
@@ -68,8 +46,8 @@ struct Workspace {
 class Pass {
 public:
   Pass(const Call<float> &call, const Stencil &stencil, bool forward)
-      : call_(call), stencil_(stencil), forward_(forward), rows_(stretches(stencil.rows)),
-        columns_(stretches(stencil.columns)), width_(L * tile_vectors(stencil.target.channels, forward)) {}
+      : call_(call), stencil_(stencil), forward_(forward), rows_(stencil.rows.stretches()),
+        columns_(stencil.columns.stretches()), width_(L * tile_vectors(stencil.target.channels, forward)) {}
 
   int64_t width() const { return width_; }
 

@@ -48,6 +48,22 @@ Range Axis::reach(Range of) const {
   return {of.begin * source_step + low, (of.end - 1) * source_step + high + 1};
 }
 
+std::vector<Axis::Stretch> Axis::stretches() const {
+  std::vector<Stretch> result;
+  for (const Phase &phase : phases)
+    for (int64_t first = 0; first < phase.targets; first = result.back().targets.end) {
+      Stretch &stretch = result.emplace_back(Stretch{&phase, {first, phase.targets}, {}});
+      for (const Tap &tap : phase.taps) {
+        const Range read = inside(tap.offset, 0, phase.targets);
+        if (first < read.end)
+          stretch.targets.end = std::min(stretch.targets.end, first < read.begin ? read.begin : read.end);
+        if (read.begin <= first && first < read.end)
+          stretch.taps.push_back(tap);
+      }
+    }
+  return result;
+}
+
 Box Stencil::source_box(const Box &targets) const {
   return {targets.images, clipped(rows.reach(targets.rows), rows.sources),
           clipped(columns.reach(targets.columns), columns.sources)};

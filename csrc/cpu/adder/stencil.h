@@ -29,6 +29,15 @@ struct Axis {
   int64_t targets;           // of the longest phase
   int64_t target_step, sources, source_step;
 
+  // Targets of one phase, and those of its taps that they all read inside the source.
+  struct Stretch {
+    const Phase *phase;
+    Range targets;
+    std::vector<Tap> taps;
+  };
+  // Cuts every phase wherever a tap enters or leaves the padding.
+  std::vector<Stretch> stretches() const;
+
   int64_t target(const Phase &phase, int64_t i) const { return phase.first + i * target_step; }
 
   // From the first to the last source pixel that some targets read, padding included.

@@ -1,0 +1,160 @@
+"""The survey's adder layers in every pass, gradient mode, layout and type, ranked against the ceiling.
+
+Compiling takes seconds a case, so the compiled formulas are timed only against the cases that rank worst.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import adderops
+from bench.adder import ceiling, contenders, formulas, survey
+from bench.adder.shapes import LAYOUTS, Layer
+from bench.records import Row
+from bench.session import Contender, Session, geometric_mean, greatest, least, ratios
+from bench.timing import Call
+
+# Smaller layers are judged against the compiled formulas alone.
+_JUDGED_TERMS = 10e6
+_LEAST_SHARE = 40
+# What a call costs before any arithmetic. It keeps tiny layers from filling the bottom of the ranking.
+_CALL_SECONDS = 10e-6
+_WORST = 12  # of each pass, timed against the alternatives
+_TYPES_EVERY, _QUICK_EVERY = 8, 12  # layers
+
+# Each name, with its pass and whether that takes the sign form.
+_MODES = {which: (which, False) for which in contenders.PASSES} | {
+    f"sign {which}": (which, True) for which in contenders.PASSES[1:]
+}
+
+
+class _Case(NamedTuple):
+    layer: Layer
+    mode: str
+    layout: str
+    seconds: float
+    floor: float
+
+    @property
+    def share(self) -> float:
+        return 100 * self.floor / self.seconds
+
+
+def run(session: Session) -> None:
+    limits = ceiling.Ceiling(session)
+    layers = survey.layers(session.seed)[:: _QUICK_EVERY if session.quick else 1]
+    layers = [layer for layer in layers if session.wants(str(layer))]
+    cases = [case for layer in layers for case in _time_passes(session, limits, layer)]
+    _rank(session, [case for case in cases if case.layer.terms >= _JUDGED_TERMS])
+    _time_types(session, layers[::_TYPES_EVERY])
+    for which in contenders.PASSES:
+        _time_alternatives(session, which, [case for case in cases if case.mode == which])
+
+
+def _time_passes(session: Session, limits: ceiling.Ceiling, layer: Layer) -> list[_Case]:
+    operands = layer.tensors(session.device)
+    laid_out = {layout: contenders.laid_out(operands, layout) for layout in LAYOUTS}
+    keys = {
+        f"{name} {mode} {layout}": (mode, layout, backend)
+        for name, backend in contenders.our_backends(session.device).items()
+        for mode, layout in itertools.product(_MODES, LAYOUTS)
+    }
+
+    def build(mode: str, layout: str) -> Call:
+        which, sign = _MODES[mode]
+        return contenders.ours(layer, which, laid_out[layout], layout, sign)
+
+    everyone = {name: Contender(functools.partial(build, *key[:2]), key[2]) for name, key in keys.items()}
+    row = session.measure("Passes", str(layer), everyone, seconds=0.02)
+    row.facts["1e6 terms"] = layer.terms / 1e6
+    cases = []
+    for mode, layout in itertools.product(_MODES, LAYOUTS):
+        if not math.isnan(seconds := row.time(f"ours {mode} {layout}")):
+            floor = limits.floor(layer, *_MODES[mode])
+            on_cpu = session.device.type == "cpu"
+            cases.append(_Case(layer, mode, layout, seconds, floor.seconds if on_cpu else floor.moving))
+            row.facts[f"% {mode} {layout}"] = cases[-1].share
+    return cases
+
+
+def _rank(session: Session, cases: list[_Case]) -> None:
+    if session.device.type != "cpu":
+        return session.note("Shares are of memory bandwidth alone, and are not judged.")
+    for mode in _MODES:
+        shares = [case.share for case in cases if case.mode == mode]
+        title = f"{mode.capitalize()}, {len(shares)} cases of 10M terms or more:"
+        session.target(f"{title} % of ceiling, geometric mean", geometric_mean(shares))
+        session.target(f"{title} the worst", least(shares), at_least=_LEAST_SHARE)
+        below = sum(share < _LEAST_SHARE for share in shares) if shares else math.nan
+        session.target(f"{title} cases under {_LEAST_SHARE}%", below, at_most=0)
+    worst = sorted(cases, key=lambda case: case.share)[: 3 * _WORST]
+    session.note(
+        "\n".join(f"- {c.share:.0f}% of the ceiling: {c.layer}, {c.mode}, {c.layout}" for c in worst)
+    )
+
+
+def _time_alternatives(session: Session, which: str, cases: list[_Case]) -> None:
+    cases = sorted(cases, key=lambda case: (case.floor + _CALL_SECONDS) / case.seconds)
+    # The compiled forms take their weight gradient from the convolution.
+    rivals = ["via conv"] if which == "weight gradient" else list(formulas.COMPILED)
+    speed_ups = []
+    for layer in list(dict.fromkeys(case.layer for case in cases))[: 1 if session.quick else _WORST]:
+        if not any(map(session.keeps, rivals)):
+            return
+        everyone = contenders.everyone(layer, which, layer.tensors(session.device))
+        names = [f"ours {layout}" for layout in LAYOUTS] + rivals
+        if math.prod(layer.kernel) > formulas.MAX_COMPILED_TAPS:
+            names = [name for name in names if "taps" not in name]
+        row = session.measure(f"Worst {which}", str(layer), {name: everyone[name] for name in names})
+        speed_ups += [_speed_up(row, layout, rivals) for layout in LAYOUTS]
+        row.facts["least speed-up"] = least(speed_ups[-len(LAYOUTS) :])
+    title = f"{which.capitalize()}, worst-ranked layers: speed over the best compiled form,"
+    session.target(f"{title} geometric mean", geometric_mean(speed_ups))
+    session.target(f"{title} least", least(speed_ups), at_least=1)
+
+
+def _speed_up(row: Row, layout: str, rivals: list[str]) -> float:
+    return least(map(row.time, rivals)) / row.time(f"ours {layout}")
+
+
+def _time_types(session: Session, layers: list[Layer]) -> None:
+    """Forward and backward through the public function."""
+    variants = {
+        "float32": (torch.float32, torch.float32, False),
+        "float64": (torch.float64, torch.float64, False),
+        "bfloat16 input": (torch.bfloat16, torch.float32, False),
+        "float16 input": (torch.float16, torch.float32, False),
+        "under torch.compile": (torch.float32, torch.float32, True),
+    }
+    if not any(map(session.keeps, variants)):
+        return
+    rows = []
+    for layer, layout in zip(layers, itertools.cycle(LAYOUTS)):
+        operands = contenders.laid_out(layer.tensors(session.device), layout)
+        builds = {name: functools.partial(_step, layer, operands, *each) for name, each in variants.items()}
+        rows.append(session.measure("Types", f"{layer} {layout}", builds, seconds=0.03))
+    for name in list(variants)[1:]:
+        title, times = f"Forward and backward, {name}: time over float32's,", ratios(rows, name, "float32")
+        session.target(f"{title} geometric mean", geometric_mean(times))
+        session.target(f"{title} worst", greatest(times))
+
+
+def _step(
+    layer: Layer,
+    operands: contenders.Operands,
+    activations: torch.dtype,
+    parameters: torch.dtype,
+    compiled: bool,
+) -> Call:
+    grad, input, weight = operands
+    grad = grad.to(parameters)
+    leaves = input.to(activations).detach().requires_grad_(), weight.to(parameters).detach().requires_grad_()
+    forward: Callable[..., torch.Tensor] = adderops.functional.adder_conv2d
+    if compiled:
+        torch.compiler.reset()
+        forward = torch.compile(forward, dynamic=False, fullgraph=True)
+    return lambda: torch.autograd.grad(forward(*leaves, None, *layer.geometry), leaves, grad)
