@@ -2,14 +2,11 @@
 
 from torch import nn
 
-from adderops.acceleration import authors_adder, timm_ghost
+from adderops.acceleration import authors_adder, authors_ghost, timm_ghost
 from adderops.layers.norms import stabilise
 from adderops.rewriting import Rule, copy_model, rewrite
 
-RULES: tuple[Rule, ...] = (
-    authors_adder.swap,
-    timm_ghost.swap,
-)
+RULES: tuple[Rule, ...] = (authors_adder.swap, timm_ghost.swap, authors_ghost.swap)
 
 
 def accelerate(model: nn.Module) -> nn.Module:
