@@ -18,6 +18,39 @@ from adderops import checkpoint_format
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "net")
 
 
+class _Skipped:
+    """Stands in for a value that is saved beside the weights. None of its own class's code runs."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+# timm saves its command line, as a Namespace, which only holds data. Others add NumPy scores and paths.
+_ALLOWED: list[Any] = [
+    argparse.Namespace,
+    *(
+        (_Skipped, name)
+        for name in (
+            *(
+                f"numpy.{core}.multiarray.{f}"
+                for core in ("core", "_core")
+                for f in ("scalar", "_reconstruct")
+            ),
+            *(
+                f"{module}.{kind}Path"
+                for module in ("pathlib", "pathlib._local")
+                for kind in ("Posix", "Windows")
+            ),
+            "numpy.dtype",
+            "numpy.ndarray",
+        )
+    ),
+]
+
+
 def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Load weights strictly: ours, the AdderNet authors' or timm's. After an error the model is unchanged.
 
@@ -62,8 +95,7 @@ def _deserialised(path: str) -> Any:
                 from safetensors.torch import load_file
 
                 return load_file(path)
-            # timm saves its command line, as a Namespace, which only holds data.
-            with torch.serialization.safe_globals([argparse.Namespace]):
+            with torch.serialization.safe_globals(_ALLOWED):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except (ImportError, MemoryError):
             raise

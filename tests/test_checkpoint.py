@@ -39,6 +39,7 @@ FORMS = {
     "bare": torch.save,
     "state_dict": lambda s, p: torch.save({"epoch": 3, "args": argparse.Namespace(lr=1), "state_dict": s}, p),
     "model": lambda s, p: torch.save({"model": s, "loss": torch.ones(()), "optimizer": {"state": {}}}, p),
+    "numpy": lambda s, p: torch.save({"model": s, "best": np.float64(1), "losses": np.ones(2), "out": p}, p),
     "module": lambda s, p: torch.save(prefixed("module.", s), p),
     "compiled": lambda s, p: torch.save(prefixed("_orig_mod.", s), p),
     "both": lambda s, p: torch.save({"model": prefixed("_orig_mod.module.", s)}, p),
