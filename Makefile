@@ -41,9 +41,11 @@ ifneq ($(ADDEROPS_NATIVE),0)
 endif
 
 # The package in editable form with one extra. `native` builds its libraries, once for all extras.
+# A torch that is already there is pinned, since torchvision would otherwise bring another.
 $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/python
 	@echo 'Installing the $* requirements; a new environment takes a few minutes.'
-	ADDEROPS_NATIVE=0 $(BIN)/python -m pip install --no-compile --quiet --editable '.[$*]'
+	ADDEROPS_NATIVE=0 $(BIN)/python -m pip install --no-compile --quiet --editable '.[$*]' \
+		$$($(BIN)/python -m pip list --format=freeze | grep '^torch==')
 	touch $@
 
 $(BIN)/python:

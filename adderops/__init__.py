@@ -1,4 +1,7 @@
-"""Fast AdderNet layers for PyTorch."""
+"""Fast AdderNet and GhostNet layers for PyTorch."""
+
+import importlib.util
+import warnings
 
 from adderops import functional, models
 from adderops.acceleration import accelerate
@@ -11,6 +14,8 @@ from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLinear
 from adderops.layers.ghost import GhostBottleneck, GhostModule, GhostModuleV2
 from adderops.layers.norms import StableBatchNorm1d, StableBatchNorm2d
 from adderops.quantization import quantize
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AdderConv1d",
@@ -32,3 +37,11 @@ __all__ = [
     "rescale_gradients",
     "use_backend",
 ]
+
+# Python prefers the working directory, so in a clone it passes over the copy that `pip install .` built.
+if importlib.util.find_spec("adderops.kernels") is None:
+    warnings.warn(
+        f"adderops was imported from the source folder {__path__[0]}, without the kernels that installing "
+        "adds. Start Python in another folder, or install this one with `pip install -e .`",
+        stacklevel=2,
+    )

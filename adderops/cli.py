@@ -1,14 +1,13 @@
 """The `adderops` command."""
 
 import argparse
-import importlib.metadata
 import platform
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from adderops import backends
+from adderops import __version__, backends
 from adderops.commands import evaluate, summary, train
 
 
@@ -25,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _info(options: argparse.Namespace) -> None:
-    print(f"adderops {importlib.metadata.version('adderops')} in {Path(__file__).parent}")
+    print(f"adderops {__version__} in {Path(__file__).parent}")
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}")
     print("\nBackends")
     for name in backends.NAMES:

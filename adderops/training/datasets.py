@@ -57,7 +57,14 @@ def _digits(split: str) -> Images:
 
 
 def _download(name: str, split: str, folder: Path) -> Images:
-    import torchvision
+    try:
+        import torchvision
+    except (ImportError, RuntimeError) as error:  # the second, from one built for another torch
+        raise ImportError(
+            f"{name} comes through torchvision, which cannot be imported ({error}). Install it from the "
+            "same index as torch, and name torch's version so that it stays: "
+            f"pip install torchvision torch=={torch.__version__.partition('+')[0]}"
+        ) from None
 
     # Under torchrun, one process downloads while the others wait.
     read_only = folder.exists() and not os.access(folder, os.W_OK)
