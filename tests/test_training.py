@@ -2,9 +2,12 @@
 
 import copy
 import csv
+import errno
 import math
 import os
 import re
+import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -92,7 +95,7 @@ def interrupt_at_epoch(monkeypatch, epoch, line):
 
     with monkeypatch.context() as patch:
         patch.setattr(run_folder, "save", save)
-        refused(line, "adderops train --resume --out run")
+        refused(line, "^130$")
 
 
 def test_the_default_run_learns_the_digits_and_eval_agrees(capsys):
@@ -178,6 +181,19 @@ def test_an_interrupted_run_resumes_to_the_same_result(monkeypatch, model, where
     assert_same_run(saved(), saved("unbroken"))
 
 
+def test_ctrl_c_says_how_to_go_on_once_there_is_a_run(monkeypatch, capsys):
+    interrupt_at_epoch(monkeypatch, 1, command(out="it's"))
+    assert shlex.split(capsys.readouterr().err.partition("To go on: ")[2])[1:] == [
+        "train",
+        "--resume",
+        "--out",
+        "it's",
+    ]
+    monkeypatch.setattr(trainer.datasets, "load", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    refused(command(), "^130$")
+    assert capsys.readouterr().err == "Interrupted.\n"
+
+
 @pytest.mark.usefixtures("no_plots")
 @pytest.mark.parametrize("where", [gpu])
 @pytest.mark.parametrize("layer", ["adder", "ghost"])
@@ -194,10 +210,11 @@ def test_a_failed_write_leaves_the_old_checkpoint(monkeypatch):
     before = saved()
 
     def full(descriptor):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(run_folder.os, "fsync", full)
-    refused(command("--overwrite"), "No space left")
+    refused(command("--overwrite"), "cannot write run/checkpoint.pt: No space left")
+    assert not list(Path("run").glob(".*.partial"))
     assert_same_run(saved(), before)
 
 
@@ -218,8 +235,9 @@ def test_a_run_is_never_replaced_or_changed_unasked():
     assert saved()["history"][-1]["train_loss"] != before["history"][-1]["train_loss"]
 
 
-def test_divergence_keeps_the_last_good_checkpoint():
-    refused(command("--lr 1e30"), "the loss became nan in epoch 1")
+@pytest.mark.parametrize("batch", [8, 24], ids=["within an epoch", "in its last step"])
+def test_divergence_keeps_the_last_good_checkpoint(batch):
+    refused(command(f"--lr 1e38 --batch-size {batch}"), "training diverged in epoch 1")
     assert all(value.isfinite().all() for value in saved()["state_dict"].values())
 
 
@@ -246,6 +264,8 @@ def test_bad_options(options, message):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
     refused("train", re.escape("pip install 'adderops[train]'"))
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    refused("train --data mnist", r"pip install torchvision torch==\d[\w.]+$")
 
 
 @pytest.mark.usefixtures("no_plots")

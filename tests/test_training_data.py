@@ -76,11 +76,21 @@ def test_npz_labels(npz, labels):
     assert read(npz(images=PIXELS, labels=labels))[1] == LABELS.tolist()
 
 
-@pytest.mark.parametrize("keys", ["x_{} y_{}", "X_{} Y_{}", "{}_images {}_labels"])
+@pytest.mark.parametrize(
+    "keys", ["x_{} y_{}", "X_{} Y_{}", "{}_images {}_labels", "{}X {}Y", "{}_data {}_target"]
+)
 def test_npz_with_both_splits(npz, keys):
     names = [name for split in ("train", "test") for name in keys.format(split, split).split()]
     path = npz(**dict(zip(names, (PIXELS[:4], LABELS[:4], PIXELS[4:], LABELS[4:]), strict=True)))
     assert [read(path, split)[1] for split in ("train", "test")] == [[2, 0, 1, 1], [0, 2]]
+
+
+def test_npz_without_names_has_one_order_only_for_two_arrays(tmp_path):
+    np.savez(tmp_path / "two.npz", PIXELS, LABELS)
+    assert read(tmp_path / "two.npz")[1] == LABELS.tolist()
+    np.savez(tmp_path / "four.npz", PIXELS, LABELS, PIXELS, LABELS)
+    with pytest.raises(ValueError, match="needs the arrays"):
+        read(tmp_path / "four.npz")
 
 
 @pytest.mark.parametrize(
@@ -168,7 +178,15 @@ def test_split_folders_match_classes_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "splits", [("training_set", "test_set"), ("seg_train", "seg_test"), ("TrainData", "val images")]
+    "splits",
+    [
+        ("training_set", "test_set"),
+        ("seg_train", "seg_test"),
+        ("TrainData", "val images"),
+        ("pets_training", "pets_val"),
+        ("train2017", "val2017"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+    ],
 )
 def test_split_folders_under_other_names(tmp_path, splits):
     for name in (f"{splits[0]}/cat/0.png", f"{splits[0]}/dog/0.png", f"{splits[1]}/dog/0.png"):
@@ -180,6 +198,12 @@ def test_split_folders_under_other_names(tmp_path, splits):
 def test_npz_with_a_validation_split(npz):
     path = npz(x_train=PIXELS[:4], y_train=LABELS[:4], x_val=PIXELS[4:], y_val=LABELS[4:])
     assert read(path, "test")[1] == [0, 2]
+
+
+def test_an_archive_unpacked_into_a_folder_of_its_name(tmp_path):
+    for name in ("pets/pets/cat/0.png", "pets/pets/dog/0.png", "pets/__MACOSX/pets/cat/._0.png"):
+        put(tmp_path / name)
+    assert read(tmp_path / "pets")[2] == ["cat", "dog"]
 
 
 def test_train_can_be_a_class(tmp_path):

@@ -2,13 +2,17 @@
 
 import argparse
 import functools
+import signal
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from adderops.models.units import LAYERS
 
-_EXTRA = ("PIL", "matplotlib", "sklearn", "torchvision", "tqdm")
+_EXTRA = ("PIL", "matplotlib", "sklearn", "tqdm")
+# What a shell reports for a program that Ctrl-C ended.
+_INTERRUPTED = 128 + signal.SIGINT
 
 Command = Callable[[argparse.Namespace], None]
 
@@ -20,12 +24,15 @@ def reporting_errors(command: Command) -> Command:
     def run(options: argparse.Namespace) -> None:
         try:
             command(options)
-        except ModuleNotFoundError as error:
-            if (error.name or "").partition(".")[0] not in _EXTRA:
-                raise
-            raise SystemExit(f"adderops: {error}. Install the extra: pip install 'adderops[train]'") from None
+        except ImportError as error:
+            in_extra = (error.name or "").partition(".")[0] in _EXTRA
+            hint = ". Install the extra: pip install 'adderops[train]'" if in_extra else ""
+            raise SystemExit(f"adderops: {error}{hint}") from None
         except (ValueError, OSError, FloatingPointError) as error:
             raise SystemExit(f"adderops: {error}") from None
+        except KeyboardInterrupt as interrupt:
+            print("Interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
+            raise SystemExit(_INTERRUPTED) from None
 
     return run
 

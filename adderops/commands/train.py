@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +94,9 @@ def _run(options: argparse.Namespace) -> None:
             )
         try:
             run.run(folder)
-        except KeyboardInterrupt:
-            raise SystemExit(f"Interrupted. To go on: adderops train --resume --out {folder}") from None
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"To go on: adderops train --resume --out {shlex.quote(str(folder))}")
+            raise
 
 
 def _default_folder(chosen: settings.Settings) -> Path:

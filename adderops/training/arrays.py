@@ -9,10 +9,10 @@ import torch
 
 from adderops.training.images import Images, fit
 
-# Pairs of keys, matched in any case: ours, then those of Keras, MedMNIST and scikit-learn's examples.
-_SINGLE = (("images", "labels"), ("x", "y"))
-_SPLIT = (("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y"))
-_SPLIT_NAMES = {"train": ("train",), "test": ("test", "val", "valid")}  # in order of preference
+# Keys, in order of preference. Case and underscores do not count, and a split's name goes before or after.
+_PIXELS = ("images", "x", "image", "imgs", "data")
+_LABELS = ("labels", "y", "label", "targets", "target")
+_SPLITS = {"train": ("train", "training"), "test": ("test", "val", "valid", "validation", "testing")}
 # Fractional pixels up to this could be a dark image on the scale of 255, or one that overshoots 1.
 _AMBIGUOUS_PEAK = 16
 # Above ImageNet-21k's count. Larger labels are identifiers, and would make a huge last layer.
@@ -23,20 +23,40 @@ def from_npz(path: str, split: str) -> Images | None:
     """The "train" or "test" arrays. A file with a single pair has only the first."""
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            keys = {key.lower(): key for key in archive}
-            pairs = [(a.format(name), b.format(name)) for name in _SPLIT_NAMES[split] for a, b in _SPLIT]
-            pairs += _SINGLE if split == "train" else ()
-            pair = next((each for each in pairs if keys.keys() >= set(each)), ())
-            found = [archive[keys[key]] for key in pair]
+            keys = list(archive)
+            found = [archive[key] for key in _pair(keys, split)]
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"{path} is not an .npz file, or is damaged: {error}") from None
+        raise ValueError(
+            f"{path} is not an .npz file, or is damaged ({error}). "
+            "Save one with numpy.savez(path, images=..., labels=...)"
+        ) from None
     except ValueError as error:
-        raise ValueError(f"{path} must hold plain arrays of numbers or strings: {error}") from None
+        raise ValueError(
+            f"{path} must hold plain arrays: images of one size, and names as labels.astype(str). {error}"
+        ) from None
     if found:
         return from_arrays(path, found[0], found[1])
     if split == "train":
-        raise ValueError(f"{path} holds {list(keys.values())}, but needs the arrays 'images' and 'labels'")
+        raise ValueError(
+            f"{path} holds {keys[:8]}, but needs the arrays 'images' and 'labels'. "
+            "An archive of image files must be unpacked first"
+        )
     return None
+
+
+def _pair(keys: Sequence[str], split: str) -> Sequence[str]:
+    """The keys of a split's images and labels, or none."""
+    if list(keys) == ["arr_0", "arr_1"]:  # from savez(path, images, labels). More have no usual order.
+        return keys if split == "train" else ()
+    plain = {key.lower().replace("_", ""): key for key in keys}
+    for name in (*_SPLITS[split], "") if split == "train" else _SPLITS[split]:
+        images, labels = (
+            [plain[key] for word in words for key in (word + name, name + word) if key in plain]
+            for words in (_PIXELS, _LABELS)
+        )
+        if images and labels:
+            return images[0], labels[0]
+    return ()
 
 
 def from_arrays(

@@ -28,26 +28,49 @@ _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir")
 
 def from_folder(path: str, split: str) -> Images | None:
     """The "train" or "test" images. A folder without subfolders of such names has only the first."""
-    children = {_split_name(child.name): child for child in _visible(Path(path)) if child.is_dir()}
+    root = _unnested(Path(path))
+    children = _by_split_name(_subfolders(root))
     if not children.keys().isdisjoint(_SPLITS["train"]) and not _is_a_class(children):
-        return next((_classes(children[name]) for name in _SPLITS[split] if name in children), None)
-    return _classes(Path(path)) if split == "train" else None
+        found = (children[name] for name in _SPLITS[split] if name in children)
+        return next((_classes(_unnested(folder)) for folder in found), None)
+    return _classes(root) if split == "train" else None
 
 
-def _split_name(name: str) -> str:
-    """Such as "training" for "Training_Set", and "test" for "seg_test"."""
-    return re.sub(r"^seg[_ -]|[_ -]?(set|data|images)$", "", name.lower())
+def _unnested(folder: Path) -> Path:
+    """Unpacking flowers.zip often gives flowers/flowers."""
+    inner = folder / folder.name
+    return inner if _subfolders(folder) == [inner] and not _has_images(inner) else folder
+
+
+def _by_split_name(folders: list[Path]) -> dict[str, Path]:
+    """Such as "training" for "Training_Set", and "train" and "test" for "cats_train" beside "cats_test"."""
+    named = {re.sub(r"^seg[_ -]|[_ -]?(set|data|images)$", "", each.name.lower()): each for each in folders}
+    if not named.keys().isdisjoint(_SPLITS["train"]):
+        return named
+    for name, folder in named.items():
+        siblings = {split: re.sub("train(ing)?", split, name) for split in _SPLITS["test"]}
+        tests = {split: named[other] for split, other in siblings.items() if other != name and other in named}
+        if tests and not _has_images(folder):
+            return {"train": folder, **tests}
+    return named
 
 
 def _is_a_class(children: dict[str, Path]) -> bool:
     """Whether "train" stands beside "car" and "bus", and holds pictures of trains."""
-    train = children.get("train")
-    has_pictures = train is not None and any(_is_image(child) for child in _visible(train))
+    has_pictures = "train" in children and _has_images(children["train"])
     return has_pictures and not children.keys() <= {*_SPLITS["train"], *_SPLITS["test"]}
 
 
 def _visible(folder: Path) -> list[Path]:
     return sorted(each for each in folder.iterdir() if each.name[0] != "." and each.name not in _CLUTTER)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [each for each in _visible(folder) if each.is_dir()]
+
+
+def _has_images(folder: Path) -> bool:
+    return any(map(_is_image, _visible(folder)))
 
 
 def _is_image(path: Path) -> bool:
@@ -63,9 +86,12 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _classes(root: Path) -> Images:
-    found = [(file, child.name) for child in _visible(root) if child.is_dir() for file in _files(child)]
+    found = [(file, child.name) for child in _subfolders(root) for file in _files(child)]
     if not found:
-        raise ValueError(f"{root} has no subfolders with images: it needs one for each class")
+        raise ValueError(
+            f"{root} has no subfolders with images: it needs one for each class. "
+            "To leave out unlabelled test images, pass the training folder itself"
+        )
     files = [file for file, _ in found]
     # macOS decomposes accents in file names.
     labels = np.array([unicodedata.normalize("NFC", name) for _, name in found])

@@ -35,11 +35,16 @@ def claimed(folder: Path, resume: bool, overwrite: bool) -> Iterator[None]:
 
 def write(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    with open(partial, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with open(partial, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}. Any earlier checkpoint is intact") from None
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def save(folder: Path, checkpoint: Mapping[str, Any]) -> None:

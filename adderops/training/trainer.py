@@ -22,7 +22,7 @@ from adderops.layers.adder import AdderLayer
 from adderops.models import catalogue
 from adderops.models.counts import weighted_layers
 from adderops.training import datasets, inputs, plots, run_folder
-from adderops.training.images import Feed
+from adderops.training.images import Feed, Images
 from adderops.training.scores import score
 from adderops.training.settings import Settings
 from adderops.training.step import Replayed, Step
@@ -65,21 +65,18 @@ class Trainer:
             test = datasets.for_testing(settings.test_data, downloads)
         self._checksum, self.classes = train.checksum, datasets.class_names(train)
         if len(np.unique(train.labels)) < 2:
-            raise ValueError(f"{train.source} has only one class, and training needs at least two")
+            raise ValueError(
+                f"{train.source} has only the class {train.labels[0].item()!r}, and training needs two. "
+                "If that is a folder around the classes, pass it as --data"
+            )
         if settings.batch_size % team.size or min(settings.batch_size, len(train.labels)) < 2 * team.size:
             raise ValueError(
                 f"a batch of {settings.batch_size} must divide evenly among {team.size} processes, "
                 "and give each at least 2 images"
             )
         self.batch_size = min(settings.batch_size, len(train.labels) // team.size * team.size)
-        self.train = Feed(
-            train, datasets.class_indices(train, self.classes), settings.image_size, team.device
-        )
-        self.test = None
-        if test is not None:
-            self.test = Feed(
-                test, datasets.class_indices(test, self.classes), settings.image_size, team.device
-            )
+        self.test = None if test is None else self._feed(test)
+        self.train = self._feed(train)
         self._options = {"num_classes": len(self.classes)}
         if "in_channels" in catalogue.entry(settings.model).defaults:
             self._options["in_channels"] = train.channels
@@ -91,6 +88,10 @@ class Trainer:
             default = inputs.STATISTICS.get(settings.data) or inputs.measure(self.train)
             channels = self._options.get("in_channels", 3)
             self._statistics = inputs.override(default, channels, settings.mean, settings.std)
+
+    def _feed(self, images: Images) -> Feed:
+        labels = datasets.class_indices(images, self.classes)
+        return Feed(images, labels, self.settings.image_size, self.team.device)
 
     def _build_model(self) -> None:
         settings = self.settings
@@ -160,10 +161,12 @@ class Trainer:
             self._take_step(*batch, move)
             advance()
         loss, top1 = (total / steps / team.size for total in team.total(self._step.totals))
-        if not math.isfinite(loss):
-            raise FloatingPointError(f"the loss became {loss} in epoch {epoch + 1}: try a lower --lr")
         sample = self.train.batches(order[ours][: _MEASURED_BATCHES * share], share)
         update_bn((self._normalise(pixels) for pixels, _ in sample), self.model)
+        # No loss has seen the last step's weights, so they are checked too.
+        finite = torch.stack([value.isfinite().all() for value in self.model.state_dict().values()])
+        if not math.isfinite(loss) or team.total((~finite).sum()[None])[0]:
+            raise FloatingPointError(f"training diverged in epoch {epoch + 1}: try a lower --lr")
         row = {"epoch": epoch + 1, "lr": settings.learning_rate(epoch)}
         row |= {"train_loss": loss, "train_top1": 100 * top1}
         if self.test is not None:
