@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from adderops.backends.native import Runtime
-from native.builds import AARCH64, SANITIZED, remote_library
+from native.builds import AARCH64, PLAIN, SANITIZED, remote_library
 from native.remote import RunnerDied
 
 
@@ -27,7 +27,7 @@ def test_null_and_aliased_tensors_and_errors(toolchain):
 
 
 @pytest.mark.parametrize(
-    ("count", "addend", "report"), [(4, 0, "heap-buffer-overflow"), (3, 2**31 - 1, "signed integer overflow")]
+    ("count", "addend", "report"), [(4, 0, "use-after-poison"), (3, 2**31 - 1, "signed integer overflow")]
 )
 def test_sanitizer_report_fails_only_its_call(count, addend, report):
     values = torch.ones(8, dtype=torch.int32)[:3]
@@ -35,3 +35,12 @@ def test_sanitizer_report_fails_only_its_call(count, addend, report):
         add(SANITIZED, count, addend, values, None, values)
     add(SANITIZED, 3, 1, values, None, values)
     assert values.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("count", "report"), [(4, "a guard zone was overwritten"), (2000, "status -11|a guard zone")]
+)
+def test_overruns_show_without_sanitizers(count, report):
+    values = torch.ones(count, dtype=torch.int32)
+    with pytest.raises(RunnerDied, match=report):
+        add(PLAIN, count, 1, values, None, torch.ones(3, dtype=torch.int32))

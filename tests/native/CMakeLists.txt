@@ -17,4 +17,6 @@ add_executable(runner runner.cpp)
 target_link_libraries(runner PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(probe MODULE probe.cpp)
+add_library(formula MODULE formula.cpp)
+target_compile_options(formula PRIVATE -fopenmp-simd -fno-trapping-math)
 add_subdirectory(cuda)

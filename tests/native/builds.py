@@ -26,6 +26,7 @@ class Toolchain:
     emulator: tuple[str, ...] = ()
 
 
+PLAIN = Toolchain("plain", "g++", "-O3")
 # -O1 and line tables alone keep the build short; a report ends the process.
 SANITIZED = Toolchain("sanitized", "g++", "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
 AARCH64 = Toolchain(
@@ -67,6 +68,11 @@ def build(toolchain, *targets):
 def remote_library(toolchain, target):
     """A library target such as `adderops_cpu_avx2`, served by one runner for all of this process's tests."""
     folder = build(toolchain, "runner", target)
-    library = RemoteLibrary([*toolchain.emulator, folder / "runner", folder / f"lib{target}.so"])
+    return served(toolchain, folder, folder / f"lib{target}.so")
+
+
+def served(toolchain, folder, path):
+    """The library at `path`, behind the runner that was built in `folder`."""
+    library = RemoteLibrary([*toolchain.emulator, folder / "runner", path])
     atexit.register(library.close)
     return library

@@ -2,9 +2,13 @@
 
 import contextlib
 import ctypes
+import os
 import struct
 import subprocess
 import tempfile
+
+# Fresh heap memory is filled with NaN, or by glibc with -1.7e38, so that a kernel cannot lean on zeros.
+_POISONED_HEAP = {"ASAN_OPTIONS": "malloc_fill_byte=255:max_malloc_fill_size=4194304", "MALLOC_PERTURB_": "1"}
 
 
 class RunnerDied(AssertionError):
@@ -17,10 +21,14 @@ class RemoteLibrary:
     def __init__(self, command):
         self._command = [str(word) for word in command]
         self._process = None
+        self.threads = None  # overrides the runtime's
+        self.calls = 0
 
     def call(self, entry, params, tensors, runtime):
+        self.calls += 1
+        threads = self.threads or runtime.threads
         blocks, places = _blocks(tensors)
-        request = [_string(entry.encode()), _string(bytes(params)), _numbers(runtime.threads, len(blocks))]
+        request = [_string(entry.encode()), _string(bytes(params)), _numbers(threads, len(blocks))]
         for begin, end in blocks:
             request += [_numbers(begin % 16, end - begin), _memory(begin, end)]
         request += [_numbers(len(places)), *(_numbers(*place) for place in places)]
@@ -53,7 +61,14 @@ class RemoteLibrary:
     def _start(self):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=self._log)
+        self._process = subprocess.Popen(
+            self._command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=self._log,
+            env=_POISONED_HEAP | os.environ,
+            pipesize=1 << 20,
+        )
 
     def _read(self, size):
         data = self._process.stdout.read(size)

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "adderops.h"
+#include "guarded_memory.h"
 
 namespace {
 
@@ -36,24 +37,11 @@ int64_t receive_number() {
   return value;
 }
 
-// A string in a heap block that ends where it does, so that AddressSanitizer sees any overrun.
-class Block {
-public:
-  explicit Block(int64_t misalignment = 0) : size(receive_number()) {
-    if (posix_memalign(&allocation_, 16, misalignment + size))
-      fail("out of memory");
-    data = static_cast<char *>(allocation_) + misalignment;
-    receive(data, size);
-  }
-  Block(const Block &) = delete;
-  ~Block() { std::free(allocation_); }
-
-  const int64_t size;
-  char *data;
-
-private:
-  void *allocation_;
-};
+std::vector<char> receive_string() {
+  std::vector<char> bytes(receive_number());
+  receive(bytes.data(), bytes.size());
+  return bytes;
+}
 
 int64_t threads;
 
@@ -69,27 +57,35 @@ int32_t parallel_for(int64_t begin, int64_t end, int64_t grain, adderops_range_f
 }
 
 void serve(void *library, std::FILE *replies) {
-  const Block name, params;
+  const std::vector<char> name = receive_string(), params = receive_string();
   threads = receive_number();
-  std::deque<Block> blocks;
-  for (int64_t count = receive_number(); count > 0; --count)
-    blocks.emplace_back(receive_number());
+  static std::deque<GuardedMemory> memory; // kept between calls, which spares them the page faults
+  std::vector<std::span<char>> blocks(receive_number());
+  memory.resize(std::max(memory.size(), blocks.size()));
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const int64_t misalignment = receive_number(), size = receive_number();
+    blocks[i] = memory[i].take(size, misalignment, (size / 4 + threads + i) % 3 == 0);
+    receive(blocks[i].data(), size);
+  }
   std::vector<void *> tensors(receive_number());
   for (void *&tensor : tensors) {
     const int64_t block = receive_number(), offset = receive_number();
-    tensor = block < 0 ? nullptr : blocks.at(block).data + offset;
+    tensor = block < 0 ? nullptr : blocks.at(block).data() + offset;
   }
 
   using Entry = const char *(const void *, const void *, const adderops_runtime *);
-  const auto entry = reinterpret_cast<Entry *>(dlsym(library, std::string(name.data, name.size).c_str()));
+  const auto entry = reinterpret_cast<Entry *>(dlsym(library, std::string(name.data(), name.size()).c_str()));
   const adderops_runtime runtime{parallel_for, threads, 0, nullptr};
-  const char *error = entry ? entry(params.data, tensors.data(), &runtime) : dlerror();
+  const char *error = entry ? entry(params.data(), tensors.data(), &runtime) : dlerror();
+  for (size_t i = 0; i < blocks.size(); ++i)
+    if (!memory[i].guards_are_intact())
+      fail("a guard zone was overwritten");
 
   const int64_t length = error ? std::strlen(error) : 0;
   std::fwrite(&length, sizeof length, 1, replies);
   std::fputs(error ? error : "", replies);
-  for (const Block &block : blocks)
-    std::fwrite(block.data, 1, block.size, replies);
+  for (const std::span<char> block : blocks)
+    std::fwrite(block.data(), 1, block.size(), replies);
   std::fflush(replies);
 }
 

@@ -1,0 +1,311 @@
+"""Random Ghost operators, modules and fused programs, their products, and the stable norms."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import adderops
+import ghost_formula
+import ghost_suite
+from adderops.backends.ghost_program import Program, Step
+from adderops.ops import pointwise as products
+from adderops.ops.ghost_program import call_program
+from stress.exact import compare, norm
+
+# In terms of an adder layer: an element's trip through a formula of torch's operators, and a multiply-add.
+ELEMENT_WORK, PRODUCT_WORK = 25, 0.2
+KINKS = {"relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
+LAYERS = {"identity": None, "relu": nn.ReLU, "relu6": nn.ReLU6, "silu": nn.SiLU, "hardswish": nn.Hardswish}
+
+
+def _tolerance(dtype, gradient=False):
+    return ghost_suite.TOLERANCES[torch.promote_types(dtype, torch.float32)][gradient]
+
+
+def _maps(draw, cost, channels=300):
+    """A shape, where `cost(channels)` is the work of a pixel."""
+    sides = draw.choice(((60, 60), (60, 60), (16, 16), (3, 3000), (500, 4)))
+    sizes = draw.size(12), draw.size(channels), *map(draw.size, sides)
+    shape = tuple(draw.fitted(sizes, lambda n, c, h, w: n * h * w * cost(c)))
+    draw.note(shape=shape)
+    return shape
+
+
+def _kernel(draw):
+    side = draw.choice((3, 3, 3, 5, 5, 1, 7))
+    return (side, side) if draw.chance(0.7) else (side, draw.choice((1, 3, 5, 7)))
+
+
+def _activation(draw):
+    return draw.pick("activation", "relu", "identity", *ghost_formula.ACTIVATIONS)
+
+
+def operator(draw):
+    keep = draw.chance(0.7)
+    multiplier, kernel = draw.choice((1, 1, 1, 0, 2, 3)) if keep else 1, _kernel(draw)
+    shape = _maps(
+        draw, lambda channels: channels * ELEMENT_WORK * (1 + multiplier * (1 + math.prod(kernel) / 9))
+    )
+    stride = 1 if keep else draw.choice((1, 2))
+    values = shape[0] * ((shape[2] - 1) // stride + 1) * ((shape[3] - 1) // stride + 1)
+    # The statistics of fewer values are ill-conditioned.
+    kinds = [name for name, fields in ghost_suite.NORMS.items() if values >= 8 or not fields[3]]
+    norms = draw.choice(kinds), draw.choice(kinds)
+    case = ghost_suite.Case(
+        shape,
+        multiplier,
+        cut=draw.choice((0, draw.randint(0, multiplier), draw.randint(0, multiplier * shape[1]))) * keep,
+        kernel=kernel,
+        stride=stride,
+        keep=keep,
+        activation=_activation(draw),
+        norms=(kinds[0],) * 2 if draw.chance(0.4) else norms,
+        residual=draw.chance(0.4),
+        dtype=draw.dtype(),
+    )
+    draw.note(case=case)
+    tensors = list(case.tensors())
+    kind = draw.pick("values", *["normal"] * 6, "relu", "offset", "scaled", "subnormal", "nan")
+    if kind == "relu":
+        tensors[0].relu_()
+    elif kind == "offset":
+        tensors[0] += 30
+    elif kind == "scaled":
+        tensors[0] *= 10 ** draw.uniform(-4, 2)
+    elif kind == "subnormal":
+        tensors[0].view(-1)[::2] *= torch.finfo(case.dtype).tiny / 8
+    elif kind == "nan":
+        draw.spoil(tensors[0], (math.nan,))
+    tensors = [draw.place(each) if isinstance(each, torch.Tensor) else each for each in tensors]
+    found, wanted = ghost_suite.run(case, "cpu", tensors), ghost_suite.expected(case, tensors)
+    if kind == "nan":
+        wanted = {name: value for name, value in wanted.items() if not name.endswith("grad")}
+    try:
+        _compare_operator(case, tensors, found, wanted, {})
+    except AssertionError:
+        rounded = _sensitivities(case, tensors)
+        if _is_on_a_kink(case, tensors):
+            wanted = {name: value for name, value in wanted.items() if not name.endswith("grad")}
+            assert kind == "nan" or all(each.isfinite().all() for each in found.values())
+        _compare_operator(case, tensors, found, wanted, rounded)
+
+
+def _compare_operator(case, tensors, found, wanted, rounded):
+    for name, value in wanted.items():
+        # As in ghost_suite.check, sums that cancel are measured against the size of their terms.
+        gradient, terms = name.endswith("grad"), 0
+        if name.endswith("mean"):
+            terms = norm(wanted[name.replace("mean", "var")].sqrt().nan_to_num())
+        elif gradient:
+            terms = norm(tensors[-1]) * (0.05 if name == "input grad" else 1)
+        tolerance = _tolerance(case.dtype, gradient)
+        floor = tolerance * terms + rounded.get(name, 0) + 1e-37
+        compare(name, found[name], value, tolerance, floor=floor)
+
+
+def _sensitivities(case, tensors):
+    """How far each result moves when the operands do by a few roundings: its condition."""
+    wanted, eps = ghost_suite.expected(case, tensors), _tolerance(case.dtype) / 5
+    moves = {}
+    for seed in range(3):
+        generator = torch.Generator().manual_seed(seed)
+        moved = [
+            each.double() * (1 + eps * torch.randn(each.shape, generator=generator, dtype=torch.float64))
+            if isinstance(each, torch.Tensor)
+            else each
+            for each in tensors
+        ]
+        for name, value in ghost_suite.expected(case, moved).items():
+            moves[name] = moves.get(name, 0) + norm((value - wanted[name]).nan_to_num())
+    return moves
+
+
+def _is_on_a_kink(case, tensors):
+    """Whether rounding could carry a value across a jump in the activation's derivative."""
+    wide = [each.double() if isinstance(each, torch.Tensor) else each for each in tensors]
+    maps, inputs = wide[0], []
+    if case.keep:
+        inputs.append(ghost_formula.normalise(maps, *wide[3:9])[0])
+        maps = ghost_formula.ACTIVATIONS[case.activation](inputs[0])
+    if case.multiplier:
+        inputs.append(
+            ghost_formula.normalise(ghost_formula.depthwise(maps, wide[1], case.stride), *wide[9:15])[0]
+        )
+    reach = _tolerance(case.dtype) * (10 if wide[0].mean() > 20 else 1)
+    gaps = [(each - kink).abs() for each in inputs for kink in KINKS.get(case.activation, ())]
+    return any(((gap > 0) & (gap < reach)).any() for gap in gaps)
+
+
+def stable_norm(draw):
+    shape = _maps(draw, lambda channels: channels * ELEMENT_WORK)
+    shape = (max(shape[0], -(-8 // math.prod(shape[2:]))), *shape[1:])
+    dims, dtype, offset = draw.pick("dims", 2, 3, 4, 4), draw.dtype(False), draw.pick("offset", 0, -2240)
+    values = shape[0] * shape[2] * shape[3]
+    shape = {2: (values, shape[1]), 3: (*shape[:2], shape[2] * shape[3]), 4: shape}[dims]
+    layer = (adderops.StableBatchNorm2d if dims == 4 else adderops.StableBatchNorm1d)(shape[1], dtype=dtype)
+    x, grad = draw.place(4 * draw.normal(*shape) + offset, dtype), draw.place(draw.normal(*shape), dtype)
+    output = layer(x.requires_grad_())
+    wide = x.detach().double().requires_grad_()
+    maps = wide.reshape(*shape[:2], 1, -1)
+    wanted = ghost_formula.normalise(maps, None, None, None, None, layer.eps, True)[0].view(shape)
+    slack = 40 if offset else 1  # rounding the mean to float32 alone costs 3e-5 of the spread
+    compare("output", output, wanted.detach(), slack * _tolerance(dtype))
+    gradients = [torch.autograd.grad(*pair, grad)[0] for pair in ((output, x), (wanted, wide))]
+    compare("input grad", *gradients, slack * _tolerance(dtype, True), size=grad / 4)
+
+
+def product(draw):
+    """A 1x1 convolution or a gate, with both gradients."""
+    gate, outputs = (
+        draw.pick("gate", False, False, True),
+        draw.pick("outputs", draw.size(draw.choice((60, 1000)))),
+    )
+    outputs = 0 if gate else outputs
+    shape = _maps(draw, lambda c: ELEMENT_WORK * (c + outputs) / 2 + PRODUCT_WORK * c * outputs, 1000)
+    dtype = draw.dtype(False)
+    other = draw.normal(*((*shape[:2], 1, 1) if gate else (outputs, shape[1], 1, 1)))
+    grad = draw.place(draw.normal(shape[0], outputs or shape[1], *shape[2:]), dtype)
+    leaves = [draw.place(each, dtype).requires_grad_() for each in (draw.normal(*shape), other)]
+    output = (
+        products.channel_scale(tuple(leaves), ("cpu",))
+        if gate
+        else products.pointwise(tuple(leaves), (False, "cpu"))
+    )
+    found = output, *torch.autograd.grad(output, leaves, grad)
+    x, w, g = (each.detach().double() for each in (*leaves, grad))
+    if gate:
+        wanted = x * w, g * w, (x * g).sum((2, 3), keepdim=True)
+        terms = 1, 1, shape[2] * shape[3]
+    else:
+        x, g, w = x.permute(0, 2, 3, 1), g.permute(0, 2, 3, 1), w.flatten(1)
+        of_weight = g.flatten(0, 2).T @ x.flatten(0, 2)
+        wanted = (x @ w.T).permute(0, 3, 1, 2), (g @ w).permute(0, 3, 1, 2), of_weight[:, :, None, None]
+        terms = shape[1], outputs, math.prod(shape) // shape[1]
+    for name, ours, value, count in zip(
+        ("output", "input grad", "other grad"), found, wanted, terms, strict=True
+    ):
+        tolerance = _tolerance(dtype)
+        compare(name, ours, value, tolerance, floor=tolerance * math.sqrt(count * value.numel()) / 4)
+
+
+def _convolve(x, weight, stride):
+    if weight.shape[2:] == (1, 1):
+        return torch.einsum("nihw,oi->nohw", x[:, :, ::stride, ::stride], weight.flatten(1))
+    return F.conv2d(x, weight, None, stride, (weight.shape[2] // 2, weight.shape[3] // 2))
+
+
+def _compare_network(output, wanted, dtype):
+    """Activations and residuals can leave a result far smaller than the values on its way, near 1."""
+    compare("output", output, wanted, _tolerance(dtype), size=wanted.abs() + 1)
+
+
+def module(draw):
+    """`GhostModule` in inference."""
+    channels, ratio, side = draw.size(400), draw.choice((2, 2, 2, 3, 4)), _kernel(draw)[0]
+    activation, dtype = _activation(draw), draw.dtype(False)
+    shape = _maps(draw, lambda c: ELEMENT_WORK * (c + channels) / 2 + PRODUCT_WORK * c * channels)
+    draw.note(channels=channels, ratio=ratio, dw_size=side)
+    layer = adderops.GhostModule(
+        shape[1], channels, 1, ratio, side, 1, LAYERS[activation], dtype=dtype
+    ).eval()
+    residual = draw.place(draw.normal(shape[0], channels, *shape[2:]), dtype) if draw.chance(0.4) else None
+    x = draw.place(draw.normal(*shape), dtype)
+    with torch.no_grad():
+        weights, norms = [], []
+        for conv, batch_norm, *_ in (layer.primary_conv, layer.cheap_operation):
+            conv.weight.copy_(draw.normal(*conv.weight.shape) / math.sqrt(conv.weight[0].numel()))
+            fields = batch_norm.weight, batch_norm.bias, batch_norm.running_mean, batch_norm.running_var
+            for each in fields:
+                each.copy_(draw.normal(len(each)))
+            fields[3].abs_().add_(0.5)
+            weights.append(conv.weight.double())
+            norms.append((*(each.double() for each in fields), batch_norm.eps, False))
+        primary = _convolve(x.double(), weights[0], 1)
+        wanted = ghost_formula.ghost(primary, weights[1], residual, *norms, channels, 1, True, activation)[0]
+        _compare_network(layer(x, residual), wanted, dtype)
+
+
+def _steps(draw, channels):
+    """Steps for a fused program. Each value keeps a tag of its maps' size, so that shortcuts fit."""
+    steps, values = [], [(channels, 0)]
+
+    def add(tag, kind, source, channels, **fields):
+        steps.append(Step(kind, source, channels, **fields))
+        values.append((channels, tag))
+        return len(steps)
+
+    for block in range(1, draw.randint(2, 4)):
+        source, (channels, tag) = len(steps), values[-1]
+        kind = draw.choice(("module", "module", "module", "depthwise", "excite", "attend"))
+        common = {
+            "activation": _activation(draw),
+            "kernel": _kernel(draw),
+            "stride": draw.choice((1, 1, 1, 2)),
+        }
+        tag = tag if common["stride"] == 1 else block
+        if kind == "depthwise":
+            add(tag, kind, source, channels, primary=channels, multiplier=1, **common)
+        elif kind == "module":
+            fitting = [index for index, value in enumerate(values) if value[1] == tag]
+            other = draw.choice(fitting) if fitting and draw.chance(0.4) else None
+            channels = draw.size(draw.choice((40, 200))) if other is None else values[other][0]
+            multiplier, side = draw.choice((0, 1, 1, 1, 2, 3)), draw.choice((1, 1, 1, 1, 3, 5))
+            sizes = {
+                "primary": -(-channels // (1 + multiplier)),
+                "multiplier": multiplier,
+                "conv": (side, side),
+            }
+            add(tag, kind, source, channels, other=other, **sizes, **common)
+        else:
+            pooled = add(None, "mean" if kind == "excite" else "halve", source, channels)
+            gates = add(None, "module", pooled, channels, primary=channels, conv=(1, 1))
+            add(
+                values[source][1],
+                "gate",
+                source,
+                channels,
+                other=gates,
+                activation=draw.choice(("silu", "hardswish")),
+            )
+    return steps
+
+
+def _run_step(step, x, other, conv, first_bias, taps, second_bias):
+    if step.kind == "mean":
+        return x.mean((2, 3), keepdim=True)
+    if step.kind == "halve":
+        return F.avg_pool2d(x, 2)
+    if step.kind == "gate":
+        gate = (other / 6 + 0.5).clamp(0, 1) if step.activation == "hardswish" else other.sigmoid()
+        return x * F.interpolate(gate, x.shape[2:])
+    keep = step.kind == "module"
+    if keep:
+        x = _convolve(x, conv.permute(0, 3, 1, 2), step.stride)
+    norms = [(None, bias if len(bias) else None, None, None, 0, False) for bias in (first_bias, second_bias)]
+    form = step.channels, 1 if keep else step.stride, keep, step.activation
+    return ghost_formula.ghost(x, taps if step.multiplier else None, other, *norms, *form)[0]
+
+
+def program(draw):
+    """What `fuse` makes of a Ghost network."""
+    channels, dtype = draw.size(100), draw.dtype(False)
+    fused = Program(channels, _steps(draw, channels))
+    pixel = ELEMENT_WORK * sum(fused.channels) / 3 + PRODUCT_WORK * fused.sizes[0]
+    batch, _, *size = _maps(draw, lambda _: pixel, 1)
+    if any(step.kind == "halve" for step in fused.steps):
+        least = 2 * math.prod(step.stride for step in fused.steps)
+        size = [max(side, least) for side in size]
+    draw.note(program=fused.text, shape=(batch, channels, *size))
+    dense, fine = (draw.normal(count).to(dtype) for count in fused.sizes)
+    weights = [(slots[0].view(dense), *(slot.view(fine) for slot in slots[1:])) for slots in fused.slots]
+    for conv, _, taps, _ in weights:
+        conv /= math.sqrt(max(1, math.prod(conv.shape[1:])))
+        taps /= math.sqrt(math.prod(taps.shape[1:]))
+    x = draw.place(draw.normal(batch, channels, *size), dtype)
+    values = {0: x.double()}
+    for index, step in enumerate(fused.steps):
+        wide = [each.double() for each in weights[index]]
+        values[index + 1] = _run_step(step, values[step.source], values.get(step.other), *wide)
+    _compare_network(call_program(x, dense, fine, fused.text, "cpu"), values[len(weights)], dtype)
