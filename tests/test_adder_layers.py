@@ -110,6 +110,9 @@ def test_linear_takes_any_leading_dimensions(device, leading, features, outputs)
         ((2, 1, 5, 3), (4, 6, 3)),
         ((2, 5, 3), (6, 3)),
         ((5, 3), (2, 6, 3)),
+        ((2, 1, 3, 1, 4, 2), (1, 5, 3, 2, 6, 2)),
+        ((3, 1, 2, 4, 2), (3, 2, 1, 6, 2)),
+        ((2, 5, 3), (1, 1, 6, 3)),
         ((9, 1, 1), (9, 1, 1)),
         ((9, 1, 1), (9, 4, 1)),
         ((0, 3), (4, 3)),
@@ -344,6 +347,7 @@ class TestBackendChoice:
     def test_backend_that_cannot_run_the_call_raises(self, monkeypatch):
         monkeypatch.setattr(adderops.backends.load("cpu"), "refusal", lambda *_: "it is switched off")
         adderops.backends._resolve.cache_clear()
+        adderops.ops.repeats.forget()
         with adderops.use_backend("cpu"), pytest.raises(RuntimeError, match=r"'cpu' backend.*switched off"):
             self.loss()
 

@@ -27,6 +27,9 @@ class _Choice(threading.local):
 
 _choice = _Choice()
 
+# What os.environ keeps its values in. Its own `get` raises and catches twice, for half a microsecond a call.
+_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
@@ -44,13 +47,19 @@ def chosen() -> str | None:
     return _choice.name
 
 
+def requested() -> str | None:
+    """The name given to `use_backend` or, failing that, to ADDEROPS_BACKEND."""
+    variable = _environment.get(b"ADDEROPS_BACKEND")
+    return _choice.name or (os.fsdecode(variable) if variable else None)
+
+
 def load(name: str) -> Backend:
     return importlib.import_module(f"{__name__}.{name}")
 
 
 def select(name: str | None, device: torch.device, dtype: torch.dtype) -> str:
     """The backend that runs a call: `name`, the user's current choice, or the first that can."""
-    return _resolve(name or _choice.name or os.environ.get("ADDEROPS_BACKEND"), device, dtype)
+    return _resolve(name or requested(), device, dtype)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ arguments are checked, results are allocated, no tensor is empty, and each is co
 independently of the others.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -26,10 +27,20 @@ class ConvGeometry(NamedTuple):
     groups: int
 
 
+Strided = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's shape and strides
+
+# Takes the input, the weight, the bias or the output's gradient, and the tensor to fill.
+Launch = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]
+
+
 class AdderConvKernels(Protocol):
     """A backend's `adder_conv` module. Each function fills `out`, and a gradient has its tensor's strides.
 
     The input and its gradient may be 16-bit, and all else is then float32. Otherwise all share one dtype.
+
+    The module may also have `bind(kernel, layouts, dtype, geometry, sign)`, for calls that repeat. Given
+    a function's name, the layouts of the input, weight and output, and the input's dtype, it returns None
+    or a `Launch` of that function. Its tensors have those layouts' memory, but may have other shapes.
     """
 
     def forward(

@@ -4,17 +4,19 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from ctypes import c_int64, c_void_p
+from ctypes import byref, c_int64, c_void_p
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from adderops.backends.ghost_interface import ACTIVATIONS
-from adderops.backends.interface import ConvGeometry
+from adderops.backends.interface import ConvGeometry, Strided
 
 DIRECTORY = Path(__file__).parents[1] / "lib"
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+_address = struct.Struct("P").pack
 
 
 class Runtime(ctypes.Structure):
@@ -50,17 +52,18 @@ def conv_params(
     activation: str = "identity",
 ) -> Conv:
     layouts = (input.shape, input.stride()), (weight.shape, weight.stride()), (output.shape, output.stride())
-    return _conv_params(layouts, geometry, input.dtype, sign, activation)
+    return layout_params(layouts, geometry, input.dtype, sign, activation)
 
 
 @functools.lru_cache(maxsize=4096)
-def _conv_params(
-    layouts: tuple[tuple[torch.Size, tuple[int, ...]], ...],
+def layout_params(
+    layouts: tuple[Strided, ...],
     geometry: ConvGeometry,
     dtype: torch.dtype,
     sign: bool,
-    activation: str,
+    activation: str = "identity",
 ) -> Conv:
+    """`conv_params`, from the layouts of the input, the weight and the output."""
     stride, padding, dilation, groups = geometry
     return Conv(
         *layouts,
@@ -92,6 +95,8 @@ class Library:
             symbol.restype = ctypes.c_char_p
             function = self._entries[entry] = symbol
         # As bytes, which take a fraction of the time to build that a ctypes array does.
-        addresses = struct.pack("P" * len(tensors), *[0 if t is None else t.data_ptr() for t in tensors])
-        if error := function(ctypes.byref(params), addresses, ctypes.byref(runtime)):
+        addresses = b""
+        for tensor in tensors:
+            addresses += _address(0 if tensor is None else tensor.data_ptr())
+        if error := function(byref(params), addresses, byref(runtime)):
             raise RuntimeError(f"{entry}: {error.decode()}")

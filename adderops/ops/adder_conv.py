@@ -37,6 +37,12 @@ def describe(tensor: Tensor) -> _Description:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
+def _output_format(input: _Description, weight: _Description) -> torch.memory_format:
+    """As in torch, the output is channels-last if either operand is."""
+    either = layout.is_channels_last(*input[:2]) or layout.is_channels_last(*weight[:2])
+    return torch.channels_last if either else torch.contiguous_format
+
+
 def plan_call(
     input: _Description, weight: _Description, name: str, other: _Description | None, options: Sequence[Any]
 ) -> Plan:
@@ -64,8 +70,7 @@ def plan_call(
             raise RuntimeError(
                 f"the {name} is {other[2]} on {other[3]} but the weight is {dtype} on {device}"
             )
-    # As in torch, the output is channels-last if either operand is.
-    if layout.is_channels_last(*input[:2]) or layout.is_channels_last(*weight[:2]):
+    if _output_format(input, weight) == torch.channels_last:
         return Plan(geometry, shape, (height * width * channels, 1, width * channels, channels))
     return Plan(geometry, shape, (channels * height * width, height * width, width, 1))
 
@@ -74,25 +79,43 @@ def plan_call(
 _cached_plan = functools.lru_cache(maxsize=4096)(plan_call)
 
 
-def _kernels(backend: str | None, input: _Description) -> AdderConvKernels:
+def kernels_for(backend: str | None, input: _Description) -> AdderConvKernels:
     return backends.kernels(backends.select(backend, input[3], input[2]), "adder_conv")
 
 
-def _forward(negated: bool, tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+def launch(
+    kernels: AdderConvKernels,
+    kernel: str,
+    geometry: ConvGeometry,
+    sign: bool,
+    input: Tensor,
+    weight: Tensor,
+    operand: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Runs one of a backend's kernels on dense tensors. The operand is the bias or the output's gradient."""
+    if kernel == "forward":
+        kernels.forward(input, weight, operand, geometry, out)
+    elif kernel != "distance":
+        getattr(kernels, kernel)(operand, input, weight, geometry, sign, out)
+    elif hasattr(kernels, "distance"):
+        kernels.distance(input, weight, geometry, out)
+    else:
+        kernels.forward(input, weight, None, geometry, out)
+        out.abs_()  # negating could give -0.0
+
+
+def _forward(kernel: str, tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     input, weight, bias = tensors
     described = describe(input)
     geometry, shape, strides = (plan_call if tracing else _cached_plan)(
         described, describe(weight), "bias", None if bias is None else describe(bias), options
     )
     output = weight.new_empty_strided(shape, strides)
-    if tracing or not shape[0]:
-        return output
-    kernels, input, weight = _kernels(options[6], described), layout.dense(input), layout.dense(weight)
-    if negated and hasattr(kernels, "distance"):
-        kernels.distance(input, weight, geometry, output)
-        return output
-    kernels.forward(input, weight, None if bias is None else bias.contiguous(), geometry, output)
-    return output.abs_() if negated else output  # negating could give -0.0
+    if not tracing and shape[0]:
+        operands = layout.dense(input), layout.dense(weight), None if bias is None else bias.contiguous()
+        launch(kernels_for(options[6], described), kernel, geometry, False, *operands, output)
+    return output
 
 
 def _gradient(of_weight: bool, tracing: bool, tensors: Sequence[Tensor], options: tuple[Any, ...]) -> Tensor:
@@ -108,10 +131,13 @@ def _gradient(of_weight: bool, tracing: bool, tensors: Sequence[Tensor], options
     if not shape[0]:
         return result.zero_()
     sign, backend = options[4:]
-    kernels = _kernels(backend, described)
-    kernel = kernels.weight_grad if of_weight else kernels.input_grad
-    kernel(layout.dense(grad), input, weight, geometry, sign, result)
+    kernel = "weight_grad" if of_weight else "input_grad"
+    launch(kernels_for(backend, described), kernel, geometry, sign, input, weight, layout.dense(grad), result)
     return result
+
+
+def bias_grad(grad: Tensor) -> Tensor:
+    return grad.sum((0, 2, 3))
 
 
 def backward(
@@ -119,11 +145,13 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     *geometry, sign_input_grad, sign_weight_grad, backend = options
     # One copy serves both gradients. Under vmap a tensor's layout cannot be asked.
-    tensors = layout.dense(grad) if is_plain((grad,)) else grad, *saved
+    if is_plain((grad,)) and not layout.is_dense(grad):
+        grad = grad.contiguous(memory_format=_output_format(*map(describe, saved)))
+    tensors = grad, *saved
     return (
         input_grad(tensors, (*geometry, sign_input_grad, backend)) if needs[0] else None,
         weight_grad(tensors, (*geometry, sign_weight_grad, backend)) if needs[1] else None,
-        grad.sum((0, 2, 3)) if needs[2] else None,
+        bias_grad(grad) if needs[2] else None,
     )
 
 
@@ -147,7 +175,7 @@ _FORWARD = (
 
 forward: Operator = Operator(
     f"adder_conv2d{_FORWARD}",
-    compute=functools.partial(_forward, False),
+    compute=functools.partial(_forward, "forward"),
     backward=backward,
     saved=2,
     tangent=adder_derivatives.output_tangent,
@@ -160,7 +188,7 @@ forward: Operator = Operator(
 def _distance(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     if tensors[2] is not None:
         raise RuntimeError("a distance takes no bias")
-    return _forward(True, tracing, tensors, options)
+    return _forward("distance", tracing, tensors, options)
 
 
 # The forward operator's negative, in the direct form. As an operator of its own it changes signs in place,

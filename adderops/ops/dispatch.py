@@ -14,7 +14,12 @@ from typing import Any
 
 import torch
 from torch import _C, Tensor
-from torch._C import _dispatch_keys, _dispatch_tls_local_include_set, _has_torch_function
+from torch._C import (
+    _dispatch_keys,
+    _dispatch_tls_local_include_set,
+    _has_torch_function,
+    _is_torch_function_mode_enabled,
+)
 from torch._C._autograd import _profiler_enabled
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
@@ -41,14 +46,19 @@ _OTHER_KEYS = ~functools.reduce(
 _WORTH_ASKING = 1024
 
 
-def is_plain(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether these are ordinary tensors, and no mode, transform, tracer or profiler is watching."""
-    if (
+def is_watched() -> bool:
+    """Whether something that has no dispatch key must see every call."""
+    return (
         is_dynamo_compiling()
-        or _has_torch_function(tensors)
+        or _is_torch_function_mode_enabled()
         or forward_ad._current_level >= 0
         or _profiler_enabled()
-    ):
+    )
+
+
+def is_plain(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether these are ordinary tensors, and no mode, transform, tracer or profiler is watching."""
+    if is_watched() or _has_torch_function(tensors):
         return False
     keys = _dispatch_tls_local_include_set().raw_repr()
     for tensor in tensors:
@@ -88,7 +98,7 @@ class Operator:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         packet = getattr(torch.ops.adderops, name)
         self.overload = overload = packet.default
-        self._compute, self._tangent, self._portable = compute, tangent, portable
+        self._compute, self.backward, self._tangent, self._portable = compute, backward, tangent, portable
         self._count = count = sum("Tensor" in str(argument.type) for argument in overload._schema.arguments)
 
         def batched(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
@@ -98,17 +108,20 @@ class Operator:
             return flops(args[:count], out_shape)
 
         def record(ctx: Any, call: tuple[Any, ...], *tensors: Tensor | None) -> Tensor:
-            run, ctx.options = call
+            run, ctx.rule, ctx.options = call
             ctx.save_for_backward(*tensors[:saved])
             return run(False, tensors, ctx.options)
 
         def differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             tensors = ctx.saved_tensors
-            return None, *backward(grad, tensors, ctx.options, _needs(ctx, tensors))
+            return None, *ctx.rule(grad, tensors, ctx.options, _needs(ctx, tensors))
 
         title = name.title().replace("_", "")
         methods = {"forward": staticmethod(record), "backward": staticmethod(differentiate)}
-        self._function: Any = type(title, (Function,), methods)
+        # `record((compute, backward, options), *tensors)` is a Function's `apply`, less the Python wrapper
+        # that serves torch.func and costs as much as a tiny convolution.
+        function: Any = type(title, (Function,), methods)
+        self.record: Callable[..., Tensor] = super(Function, function).apply  # type: ignore[misc]
         self._function_of_one_level: Any = type(title, (_SingleLevelFunction,), methods)
 
         _library.impl(overload, functools.partial(self._kernel, False), "CompositeExplicitAutograd")
@@ -124,7 +137,7 @@ class Operator:
                 return self._portable(tensors, options)
             return self.overload(*tensors, *options)
         if _C.is_grad_enabled() and _C._any_requires_grad(*tensors):
-            return self._function.apply((self._compute, options), *tensors)
+            return self.record((self._compute, self.backward, options), *tensors)
         return self._compute(False, tensors, options)
 
     def _split(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -140,9 +153,9 @@ class Operator:
         return self._compute(tracing, tensors, options)
 
     def _autograd_kernel(self, keyset: Any, *args: Any) -> Tensor:
+        tensors, options = self._split(args)
         if self._portable and _is_exporting_onnx():
-            return self._portable(*self._split(args))
-        tensors = args[: self._count]
+            return self._portable(tensors, options)
         transformed = _C._are_functorch_transforms_active()
         if transformed or forward_ad._current_level >= 0:
             # Torch has one level of dual tensors; nested transforms come here once each.
@@ -151,7 +164,6 @@ class Operator:
             ]
             primals, tangents = zip(*duals, strict=True)
             if any(each is not None for each in tangents):
-                options = self._split(args)[1]
                 result = self.overload(*primals, *options)
                 return forward_ad.make_dual(result, self._tangent(primals, tangents, options), level=0)
 
@@ -160,10 +172,11 @@ class Operator:
                 return self.overload.redispatch(keyset & _C._after_autograd_keyset, *args)
 
         if not (_C.is_grad_enabled() and _C._any_requires_grad(*tensors)):
-            return below_autograd()
-        options = self._split(args)[1]
+            # Compiled graphs come this way, and a second trip through the dispatcher would double their cost.
+            plain = not keyset.raw_repr() & _OTHER_KEYS
+            return self._compute(False, tensors, options) if plain else below_autograd()
         if not transformed:
-            return self._function.apply((below_autograd, options), *tensors)
+            return self.record((below_autograd, self.backward, options), *tensors)
 
         def at_outer_levels(*_: Any) -> Tensor:
             # A Function switches differentiation off inside, but enclosing transforms still need it.
@@ -171,7 +184,7 @@ class Operator:
                 return below_autograd()
 
         with enable_single_level_autograd_function():
-            return self._function_of_one_level.apply((at_outer_levels, options), *tensors)
+            return self._function_of_one_level.apply((at_outer_levels, self.backward, options), *tensors)
 
 
 def _is_exporting_onnx() -> bool:

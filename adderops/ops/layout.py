@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from adderops.backends.interface import Strided
+
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether channels are innermost, in a dense tensor or a slice of one."""
@@ -16,8 +18,27 @@ def memory_format(tensor: Tensor) -> torch.memory_format:
     return torch.channels_last if is_channels_last(tensor.shape, tensor.stride()) else torch.contiguous_format
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def dense(tensor: Tensor) -> Tensor:
     """The tensor itself, or a copy in the nearer of the two layouts."""
-    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+    return tensor if is_dense(tensor) else tensor.contiguous(memory_format=memory_format(tensor))
+
+
+def reread(tensor: Tensor, source: Strided, target: Strided) -> Tensor:
+    """What `as_strided(*target)` would give if the tensor were dense and laid out as `source`."""
+    if source == target:
         return tensor
-    return tensor.contiguous(memory_format=memory_format(tensor))
+    order = _outermost_first(target)
+    stored = tensor.permute(_outermost_first(source)).reshape([target[0][axis] for axis in order])
+    return stored.permute([order.index(axis) for axis in range(len(order))])
+
+
+def _outermost_first(layout: Strided) -> list[int]:
+    return sorted(range(len(layout[1])), key=lambda axis: -layout[1][axis])

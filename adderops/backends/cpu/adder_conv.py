@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from adderops.backends import cpu
-from adderops.backends.interface import ConvGeometry
-from adderops.backends.native import conv_params
+from adderops.backends.interface import ConvGeometry, Launch, Strided
+from adderops.backends.native import conv_params, layout_params
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, out: Tensor) -> None:
@@ -38,6 +38,15 @@ def weight_grad(
     input = _widened(input, weight)
     params = conv_params(input, weight, grad, geometry, sign=sign)
     cpu.call("adderops_adder_conv_weight_grad", params, (input, weight, grad, out))
+
+
+def bind(
+    kernel: str, layouts: tuple[Strided, ...], dtype: torch.dtype, geometry: ConvGeometry, sign: bool
+) -> Launch | None:
+    if dtype not in (torch.float32, torch.float64):
+        return None
+    entry, params = f"adderops_adder_conv_{kernel}", layout_params(layouts, geometry, dtype, sign)
+    return lambda *tensors: cpu.call(entry, params, tensors)
 
 
 def _widened(input: Tensor, weight: Tensor) -> Tensor:

@@ -1,0 +1,175 @@
+"""Each public function as one 2-D convolution: its checks, and the reshaping on the way in and out.
+
+`run(operator, tensors, options)` calls the operator; `repeats` passes one that also takes note of the call.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adderops import backends
+from adderops.ops import adder_conv, repeats
+from adderops.ops.arguments import Size, integer, padding_per_side, per_axis, sign_gradients
+from adderops.ops.dispatch import Operator
+from adderops.ops.repeats import Run
+
+_POINTWISE = (1, 1), (0, 0, 0, 0), (1, 1)  # stride, padding and dilation
+
+
+def conv2d(
+    run: Run,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Size,
+    padding: str | Size,
+    dilation: Size,
+    groups: int,
+    *modes: str,
+) -> Tensor:
+    unbatched = _is_unbatched(input, weight, 2)
+    stride, dilation = per_axis("stride", stride), per_axis("dilation", dilation)
+    padding = padding_per_side(padding, weight.shape[2:] if type(padding) is str else (), stride, dilation)
+    options = stride, padding, dilation, integer("groups", groups), *sign_gradients(*modes)
+    output = _run(run, adder_conv.forward, input.unsqueeze(0) if unbatched else input, weight, bias, options)
+    return output.squeeze(0) if unbatched else output
+
+
+def conv1d(
+    run: Run,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Size,
+    padding: str | Size,
+    dilation: Size,
+    *rest: Any,
+) -> Tensor:
+    _is_unbatched(input, weight, 1)
+    stride, dilation = (1, *per_axis("stride", stride, 1)), (1, *per_axis("dilation", dilation, 1))
+    padding = padding if isinstance(padding, str) else (0, *per_axis("padding", padding, 1))
+    output = conv2d(run, input.unsqueeze(-2), weight.unsqueeze(2), bias, stride, padding, dilation, *rest)
+    return output.squeeze(-2).contiguous()
+
+
+def linear(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None, *modes: str) -> Tensor:
+    _check_tensors(input=input, weight=weight)
+    if weight.dim() != 2:
+        raise RuntimeError(f"expected a 2-D weight, got shape {tuple(weight.shape)}")
+    if input.dim() == 0 or input.shape[-1] != weight.shape[1]:
+        raise RuntimeError(
+            f"a weight of shape {tuple(weight.shape)} expects {weight.shape[1]} features in the last "
+            f"dimension, but the input has shape {tuple(input.shape)}"
+        )
+    return _against_rows(run, adder_conv.forward, input, weight, bias, sign_gradients(*modes))
+
+
+def distance(run: Run, a: Tensor, b: Tensor, _bias: None) -> Tensor:
+    _check_tensors(a=a, b=b)
+    if a.dim() < 2 or b.dim() < 2 or a.shape[-1] != b.shape[-1]:
+        raise RuntimeError(
+            f"expected shapes (..., M, K) and (..., N, K), got {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    a, b = (each.float() if each.dtype in adder_conv.HALF else each for each in (a, b))
+    if a.dtype != b.dtype or a.dtype not in (torch.float32, torch.float64) or a.device != b.device:
+        raise RuntimeError(
+            "expected floating-point tensors of one dtype on one device, "
+            f"got {a.dtype} on {a.device} and {b.dtype} on {b.device}"
+        )
+    if a.numel() == 0 or b.numel() == 0:
+        return (a.unsqueeze(-2) - b.unsqueeze(-3)).sum(-1)
+    if b.dim() == 2:
+        return _against_rows(run, adder_conv.distance, a, b, None, (True, True))
+    return _batched_distance(a, b)
+
+
+def _batched_distance(a: Tensor, b: Tensor) -> Tensor:
+    """Each pair of matrices is a group, with the rows of `a` as filters and those of `b` as pixels.
+
+    A dimension along which one side is broadcast joins the other side's rows, so that nothing is expanded.
+    """
+    (m, k), n, axes = a.shape[-2:], b.shape[-2], max(a.dim(), b.dim()) - 2
+    of_a, of_b = ((1,) * (axes + 2 - each.dim()) + tuple(each.shape[:-2]) for each in (a, b))
+    shared, only_a, only_b = [], [], []
+    for axis in range(axes):
+        if of_a[axis] == of_b[axis]:
+            shared.append(axis)
+        elif of_b[axis] == 1:
+            only_a.append(axis)
+        elif of_a[axis] == 1:
+            only_b.append(axis)
+        else:
+            raise RuntimeError(f"shapes {tuple(a.shape)} and {tuple(b.shape)} do not broadcast")
+    groups, filters, images = [of_a[i] for i in shared], [of_a[i] for i in only_a], [of_b[i] for i in only_b]
+    order = [*only_b, *shared, *only_a]
+    weight = _permuted(a, of_a, order).reshape(-1, k, 1, 1)
+    pixels = _permuted(b, of_b, order).mT.reshape(math.prod(images), math.prod(groups) * k, 1, n)
+    output = repeats.call(_grouped_distance, (pixels, weight, None), ())
+    sizes = *images, *groups, *filters
+    return _permuted(output.reshape(*sizes, m, n), sizes, [order.index(i) for i in range(axes)]).contiguous()
+
+
+def _grouped_distance(run: Run, pixels: Tensor, weight: Tensor, _bias: None) -> Tensor:
+    groups = pixels.shape[1] // weight.shape[1]
+    return _run(run, adder_conv.distance, pixels, weight, None, (*_POINTWISE, groups, True, True))
+
+
+def _permuted(matrices: Tensor, batch: Sequence[int], order: list[int]) -> Tensor:
+    """With leading dimensions of the sizes `batch`, taken in that order."""
+    if order == sorted(order):
+        return matrices
+    return matrices.reshape(*batch, *matrices.shape[-2:]).permute(*order, -2, -1)
+
+
+def _against_rows(
+    run: Run, operator: Operator, input: Tensor, weight: Tensor, bias: Tensor | None, signs: tuple[bool, bool]
+) -> Tensor:
+    """The input's rows are the pixels of one channels-last image, or of none if there are no rows."""
+    rows, (outputs, features) = math.prod(input.shape[:-1]), weight.shape
+    image = input.reshape((0, 1, 1, features) if rows == 0 else (1, 1, rows, features)).permute(0, 3, 1, 2)
+    output = _run(
+        run, operator, image, weight.reshape(outputs, features, 1, 1), bias, (*_POINTWISE, 1, *signs)
+    )
+    return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], outputs).contiguous()
+
+
+def _run(
+    run: Run, operator: Operator, input: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]
+) -> Tensor:
+    if bias is not None:
+        if not isinstance(bias, Tensor):
+            raise TypeError(f"bias must be a tensor or None, got {type(bias).__name__}")
+        bias = _autocast(bias)
+    return run(operator, (input, _autocast(weight), bias), (*options, backends.chosen()))
+
+
+def _autocast(parameter: Tensor) -> Tensor:
+    """Under autocast, 16-bit parameters are widened, so that the output is float32."""
+    if parameter.dtype in adder_conv.HALF:
+        device = parameter.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            return parameter.float()
+    return parameter
+
+
+def _is_unbatched(input: Tensor, weight: Tensor, axes: int) -> bool:
+    """Checks the numbers of dimensions of a convolution's operands."""
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        _check_tensors(input=input, weight=weight)
+    if weight.dim() != axes + 2:
+        raise RuntimeError(f"expected a {axes + 2}-D weight, got shape {tuple(weight.shape)}")
+    missing = axes + 2 - input.dim()
+    if missing not in (0, 1):
+        raise RuntimeError(
+            f"expected a {axes + 1}-D (unbatched) or {axes + 2}-D input, got shape {tuple(input.shape)}"
+        )
+    return missing == 1
+
+
+def _check_tensors(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
