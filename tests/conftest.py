@@ -13,6 +13,7 @@ if not torch.cuda.is_available():
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import placements
+from adderops.ops import repeats
 
 pytest.register_assert_rewrite("backend_suite", "fused_suite", "ghost_suite", "ghost_program_suite")
 
@@ -23,6 +24,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_repeats():
+    """Tests swap backends' parts and poison new tensors, which a remembered call would not notice."""
+    repeats.forget()
 
 
 @pytest.fixture(scope="session")

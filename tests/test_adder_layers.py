@@ -347,7 +347,6 @@ class TestBackendChoice:
     def test_backend_that_cannot_run_the_call_raises(self, monkeypatch):
         monkeypatch.setattr(adderops.backends.load("cpu"), "refusal", lambda *_: "it is switched off")
         adderops.backends._resolve.cache_clear()
-        adderops.ops.repeats.forget()
         with adderops.use_backend("cpu"), pytest.raises(RuntimeError, match=r"'cpu' backend.*switched off"):
             self.loss()
 

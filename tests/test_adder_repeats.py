@@ -19,11 +19,6 @@ from adderops.ops import adder_conv, repeats
 from placements import on_every_backend, on_fast_backends
 
 
-@pytest.fixture(autouse=True)
-def _nothing_known():
-    repeats.forget()
-
-
 def same(tensor):
     return tensor
 

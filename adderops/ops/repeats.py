@@ -93,7 +93,8 @@ def _learn(key: tuple[Any, ...], function: Callable[..., Tensor], tensors: Tenso
             repeat = Repeat(operator, (*tensors, output), maps, options)
     # torch.compile's own test: of type, dispatch keys with the thread's, dtype, device, shape and strides.
     given = [each for each in tensors if each is not None]
-    sizes, strides = [list(each.shape) for each in given], [list(each.stride()) for each in given]
+    sizes: Any = [list(each.shape) for each in given]
+    strides: Any = [list(each.stride()) for each in given]
     guard = TensorGuards(*given, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     if len(_known) >= _MAX_SHAPES:
         forget()
@@ -120,7 +121,7 @@ class Repeat:
         self, operator: Operator, tensors: Sequence[Any], maps: Sequence[Any], options: tuple[Any, ...]
     ) -> None:
         self.operator, self._backend = operator, backends.requested()
-        self._options = *options[:6], self._backend
+        self._options: tuple[Any, ...] = (*options[:6], self._backend)
         # Of the input, the weight and the output.
         self._described = tuple(describe(tensors[i]) for i in (0, 1, 3))
         self._own: tuple[Any, ...] = tuple(each[:2] for each in self._described)

@@ -12,7 +12,6 @@ import placements
 from adderops import backends
 from adderops.backends import cuda
 from adderops.backends.native import Runtime
-from adderops.ops import repeats
 from native.builds import SANITIZED, remote_library
 
 
@@ -46,7 +45,6 @@ def emulated_cuda(monkeypatch):
     monkeypatch.setattr(cuda, "refusal", lambda device, dtype: None)
     yield emulator
     backends._resolve.cache_clear()
-    repeats.forget()
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=placements._GPU)])
