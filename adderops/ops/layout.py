@@ -22,10 +22,6 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
-def is_expanded(tensor: Tensor) -> bool:
-    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
 def dense(tensor: Tensor) -> Tensor:
     """The tensor itself, or a copy in the nearer of the two layouts."""
     return tensor if is_dense(tensor) else tensor.contiguous(memory_format=memory_format(tensor))

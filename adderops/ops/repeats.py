@@ -142,7 +142,7 @@ class Repeat:
     ) -> tuple[Tensor | None, ...]:
         tensors = *saved, grad
         if is_plain(tensors) and not _C.is_grad_enabled() and (repeat._backend or not backends.requested()):
-            if 0 in grad.stride() and layout.is_expanded(grad):  # as a sum's gradient is
+            if not any(grad.stride()):  # the gradient of a sum
                 tensors = *saved, repeat._new_output().copy_(grad)
             if tuple(map(describe, tensors)) == repeat._described:
                 return repeat._by_kernels(tensors, needs)
