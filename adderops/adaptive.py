@@ -19,6 +19,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from adderops.ops.dispatch import is_exporting_onnx
+
 _MIN_NORM = 1e-12
 _LAYER_ETA, _USER_ETA = "_adderops_layer_eta", "_adderops_eta"
 
@@ -34,7 +36,7 @@ _serial = itertools.count()
 
 
 def _mark(weight: Tensor, eta: float) -> Tensor:
-    if isinstance(weight, nn.Parameter):
+    if weight.is_leaf:
         setattr(weight, _LAYER_ETA, eta)
     return weight.view_as(weight)
 
@@ -43,6 +45,7 @@ def _mark(weight: Tensor, eta: float) -> Tensor:
 _library = torch.library.Library("adderops", "FRAGMENT")
 _library.define("marked(Tensor(a) weight, float eta) -> Tensor(a)")
 _library.impl("marked", _mark, "CompositeImplicitAutograd")
+_marked_in_graph = torch.fx.node.has_side_effect(torch.ops.adderops.marked.default)
 
 
 class AdaptiveRateModule(nn.Module):
@@ -62,20 +65,29 @@ class AdaptiveRateModule(nn.Module):
         self.mark_weight()
 
     def mark_weight(self) -> None:
-        """Mark the parameters that stand for the weight, such as `weight_orig` after pruning."""
-        parameters = [p for name, p in self._parameters.items() if name in _WEIGHT_NAMES and p is not None]
-        parametrizations: Any = self._modules.get("parametrizations", ())
-        if "weight" in parametrizations:
-            parameters += parametrizations["weight"].parameters()
-        for parameter in parameters:
-            setattr(parameter, _LAYER_ETA, self.eta)
+        for module, name in self._weight_parameters():
+            setattr(module._parameters[name], _LAYER_ETA, self.eta)
 
     def marked_weight(self) -> Tensor:
-        """The weight, for `forward` to use."""
+        """The weight, for `forward` to use. A graph that is being recorded learns to mark its parameters."""
         weight: Any = self.weight
-        if self.eta is not None and (isinstance(weight, torch.fx.Proxy) or torch.compiler.is_exporting()):
-            return torch.ops.adderops.marked.default(weight, self.eta)
+        if self.eta is not None and _is_recording(weight):
+            for module, name in self._weight_parameters():
+                marked = _marked_in_graph(getattr(module, name), self.eta)
+                if module is self and name == "weight":
+                    weight = marked  # TorchScript drops what is not used
         return weight
+
+    def _weight_parameters(self) -> list[tuple[nn.Module, str]]:
+        """The owners and names of those that stand for the weight, such as `weight_orig` after pruning."""
+        found: list[tuple[nn.Module, str]] = [
+            (self, name) for name in _WEIGHT_NAMES if self._parameters.get(name) is not None
+        ]
+        parametrizations: Any = self._modules.get("parametrizations", ())
+        if "weight" in parametrizations:
+            for module in parametrizations["weight"].modules():
+                found += [(module, name) for name, _ in module.named_parameters(recurse=False)]
+        return found
 
     def check_optimizer(self) -> None:
         """For `forward` to call, since an optimizer inside DDP's backward pass shows nowhere else."""
@@ -89,6 +101,13 @@ class AdaptiveRateModule(nn.Module):
             )
 
 
+def _is_recording(weight: object) -> bool:
+    """Whether this pass makes a graph that may outlive the layer, and be trained."""
+    if isinstance(weight, torch.fx.Proxy) or torch.compiler.is_exporting():
+        return True
+    return not is_dynamo_compiling() and torch._C._is_tracing() and not is_exporting_onnx()
+
+
 def check_eta(eta: float | None) -> None:
     if eta is not None and not (isinstance(eta, numbers.Real) and 0 < eta < math.inf):
         raise ValueError(f"eta must be a positive number or None, got {eta!r}")
@@ -98,7 +117,7 @@ def adaptive_rate(parameter: Tensor, eta: float | None) -> None:
     """Rescale the parameter's gradient to L2 norm `eta * sqrt(numel)` before every optimizer step.
 
     For weights used with `adderops.functional`; on a layer's weight it overrides the layer's `eta`.
-    The mark belongs to this tensor, so mark the parameters of a copied or sharded model again.
+    The mark belongs to this tensor and its deep or pickled copies. Mark a sharded model's parameters again.
     """
     check_eta(eta)
     if not (isinstance(parameter, Tensor) and parameter.is_leaf):
@@ -106,6 +125,9 @@ def adaptive_rate(parameter: Tensor, eta: float | None) -> None:
             "adaptive_rate takes the parameter that the optimizer updates, which is a leaf tensor"
         )
     setattr(parameter, _USER_ETA, eta)
+    if type(parameter) is nn.Parameter:
+        # Its own __deepcopy__ drops attributes. Without one, it is copied as it is pickled, which keeps them.
+        vars(parameter)["__deepcopy__"] = None
 
 
 def rescale_gradients(model: nn.Module) -> None:

@@ -173,22 +173,30 @@ def reloaded(program):
     return torch.export.load(file).module()
 
 
-@pytest.mark.parametrize(
-    "without_layers",
-    [
-        lambda model, _: copy.deepcopy(torch.fx.symbolic_trace(model)),
-        lambda model, input: copy.deepcopy(torch.export.export(model, (input,)).module()),
-        lambda model, input: reloaded(torch.export.export(model, (input,))),
-    ],
-    ids=["traced", "exported", "reloaded"],
-)
-def test_copies_of_a_graph_keep_the_rate(without_layers):
-    input = torch.randn(3, 4)
-    module = without_layers(torch.nn.Sequential(adderops.AdderLinear(4, 4, bias=False)), input)
-    module(input).sum().backward()
-    (weight,) = module.parameters()
-    torch.optim.SGD([weight], lr=0).step()
-    assert weight.grad.norm().item() == pytest.approx(0.2 * 4)
+WITHOUT_LAYERS = {
+    "traced": lambda model, _: copy.deepcopy(torch.fx.symbolic_trace(model)),
+    "exported": lambda model, input: copy.deepcopy(torch.export.export(model, (input,)).module()),
+    "reloaded": lambda model, input: reloaded(torch.export.export(model, (input,))),
+    "strictly exported": lambda model, input: reloaded(torch.export.export(model, (input,), strict=True)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute", "ignore:While compiling")  # pruning's hook
+@pytest.mark.parametrize("change", ["nothing", "pruned", "parametrized", "weight_norm"])
+@pytest.mark.parametrize("without_layers", WITHOUT_LAYERS.values(), ids=WITHOUT_LAYERS)
+def test_copies_of_a_graph_keep_the_rate(without_layers, change):
+    model = CHANGES[change](nn.Sequential(AdderConv2d(2, 3, 3, eta=0.3)))
+    assert_rate(without_layers(model, torch.randn(2, 2, 4, 4)), 0.3)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
+def test_a_reloaded_torchscript_module_keeps_the_rate():
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(AdderConv2d(2, 3, 3), torch.randn(2, 2, 4, 4)), file)
+    module = torch.jit.load(io.BytesIO(file.getvalue()))
+    for _ in range(3):  # the executor optimises the graph after its first runs
+        module.zero_grad()
+        assert_rate(module)
 
 
 def test_other_parameters_of_a_layer_stay_raw():
@@ -204,3 +212,20 @@ def test_an_eta_that_is_set_later_is_checked():
     layer.eta = 0
     with pytest.raises(ValueError, match="eta must be a positive number"):
         adderops.rescale_gradients(layer)
+
+
+def test_copies_of_a_marked_parameter_keep_the_rate():
+    model = nn.Conv2d(2, 3, 3)
+    adderops.adaptive_rate(model.weight, 0.5)
+    for duplicate in (copy.deepcopy(copy.deepcopy(model)), copy.deepcopy(through_a_file(model))):
+        assert type(duplicate.weight) is nn.Parameter
+        assert torch.equal(duplicate.weight, model.weight)
+        assert duplicate.weight.data_ptr() != model.weight.data_ptr()
+        assert_rate(duplicate, 0.5)
+
+
+def test_a_marked_parameter_loads_as_plain_weights():
+    weight, file = nn.Parameter(torch.randn(3)), io.BytesIO()
+    adderops.adaptive_rate(weight, 0.5)
+    torch.save(weight, file)
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=True), weight)

@@ -133,7 +133,7 @@ class Operator:
     def __call__(self, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> Tensor:
         if not is_plain(tensors):
             # TorchScript's tracer records an operator before its autograd kernel runs.
-            if not is_dynamo_compiling() and self._portable and _C._is_tracing() and _is_exporting_onnx():
+            if not is_dynamo_compiling() and self._portable and _C._is_tracing() and is_exporting_onnx():
                 return self._portable(tensors, options)
             return self.overload(*tensors, *options)
         if _C.is_grad_enabled() and _C._any_requires_grad(*tensors):
@@ -154,7 +154,7 @@ class Operator:
 
     def _autograd_kernel(self, keyset: Any, *args: Any) -> Tensor:
         tensors, options = self._split(args)
-        if self._portable and _is_exporting_onnx():
+        if self._portable and is_exporting_onnx():
             return self._portable(tensors, options)
         transformed = _C._are_functorch_transforms_active()
         if transformed or forward_ad._current_level >= 0:
@@ -187,7 +187,7 @@ class Operator:
             return self._function_of_one_level.apply((at_outer_levels, self.backward, options), *tensors)
 
 
-def _is_exporting_onnx() -> bool:
+def is_exporting_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
