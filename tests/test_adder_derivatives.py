@@ -148,3 +148,16 @@ def test_vectorized_jacobian_of_torch_autograd(device):
     inputs = tuple(operands(device)[:3])
     jacobian = functools.partial(torch.autograd.functional.jacobian, inputs=inputs, vectorize=True)
     assert_close(jacobian(ours), jacobian(theirs))
+
+
+def test_derivatives_that_are_differentiated_again_keep_no_terms():
+    input, weight, bias, grad = operands("cpu")
+    sizes = []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t)
+    with hooks, forward_ad.dual_level():
+        output = ours(
+            forward_ad.make_dual(input, input.cos()), forward_ad.make_dual(weight, weight.cos()), bias
+        )
+        first = torch.autograd.grad(output, (input, weight), grad, create_graph=True)
+        torch.autograd.grad(sum(each.square().sum() for each in first), (input, weight), create_graph=True)
+    assert max(sizes) <= max(each.numel() for each in (input, weight, grad))

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import adderops
 from adderops import AdderConv1d, AdderConv2d, AdderLinear
-from adderops.backends.reference import adder_terms
 from adderops.functional import l1_distance
+from adderops.ops import adder_portable
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 BATCH = ({0: torch.export.Dim.DYNAMIC},)
@@ -48,7 +48,7 @@ class Family(nn.Module):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("route", ["module", "exported program", "torchscript"])
 def test_every_layer_by_every_route(tmp_path, monkeypatch, route):
-    monkeypatch.setattr(adder_terms, "CHUNK_TERMS", 2000)
+    monkeypatch.setattr(adder_portable, "CHUNK_TERMS", 2000)
     model, example, path = Family().eval(), (torch.randn(2, 4, 5, 6),), str(tmp_path / "model.onnx")
     if route == "module":
         torch.onnx.export(model, example, path, dynamic_shapes=BATCH)

@@ -1,7 +1,7 @@
 import pytest
 
 import adderops
-from adderops.backends.reference import adder_conv
+from adderops.backends.reference import adder_terms
 from backend_suite import CASES, AdderConvSuite, check
 
 
@@ -17,5 +17,5 @@ class TestReference(AdderConvSuite):
 
 @pytest.mark.parametrize("terms", [100, 1000, 10000])
 def test_chunks_cover_every_term(device, monkeypatch, terms):
-    monkeypatch.setattr(adder_conv, "CHUNK_TERMS", terms)
+    monkeypatch.setattr(adder_terms, "CHUNK_TERMS", terms)
     check(CASES["grouped"], device, *CASES["grouped"].tensors())

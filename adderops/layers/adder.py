@@ -201,8 +201,8 @@ def pad_sides(input: Tensor, sides: Sequence[int], mode: str) -> Tensor:
     if len(sides) == 2:
         return F.pad(input, sides, mode)
     top, left, bottom, right = sides
-    padded = F.pad(input, (left, right, top, bottom), mode)
-    # Circular padding forgets a channels-last layout. Under a transform, layouts cannot be set.
-    if input.dim() == 4 and not torch._C._are_functorch_transforms_active():
-        return padded.to(memory_format=layout.memory_format(input))
-    return padded
+    sides = left, right, top, bottom
+    if mode == "circular" and input.dim() == 4 and layout.memory_format(input) == torch.channels_last:
+        # This mode always gives a contiguous result, so it is shown the order that the input has in memory.
+        return F.pad(input.permute(0, 2, 3, 1), (0, 0, *sides), mode).permute(0, 3, 1, 2)
+    return F.pad(input, sides, mode)

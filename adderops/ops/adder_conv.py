@@ -5,7 +5,6 @@ argument so that it reaches a backward pass that runs later, on another thread o
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +13,10 @@ from torch import Tensor
 
 from adderops import backends
 from adderops.backends.interface import AdderConvKernels, ConvGeometry
-from adderops.backends.reference.adder_terms import sum_terms
-from adderops.ops import adder_derivatives, layout
+from adderops.backends.reference.adder_terms import INPUT, WEIGHT
+from adderops.ops import adder_derivatives, adder_portable, layout
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
-from adderops.ops.conv_shapes import output_shape
+from adderops.ops.conv_shapes import GEOMETRY, flops, output_shape
 from adderops.ops.dispatch import Operator, is_plain
 
 HALF = (torch.float16, torch.bfloat16)
@@ -118,20 +117,20 @@ def _forward(kernel: str, tracing: bool, tensors: Sequence[Any], options: tuple[
     return output
 
 
-def _gradient(of_weight: bool, tracing: bool, tensors: Sequence[Tensor], options: tuple[Any, ...]) -> Tensor:
+def _gradient(side: int, tracing: bool, tensors: Sequence[Tensor], options: tuple[Any, ...]) -> Tensor:
     grad, input, weight = tensors
     described = describe(input)
     geometry, shape, _ = (plan_call if tracing else _cached_plan)(
         described, describe(weight), "gradient", describe(grad), options
     )
     input, weight = layout.dense(input), layout.dense(weight)
-    result = torch.empty_like(weight if of_weight else input)
+    result = torch.empty_like(weight if side == WEIGHT else input)
     if tracing:
         return result
     if not shape[0]:
         return result.zero_()
     sign, backend = options[4:]
-    kernel = "weight_grad" if of_weight else "input_grad"
+    kernel = "weight_grad" if side == WEIGHT else "input_grad"
     launch(kernels_for(backend, described), kernel, geometry, sign, input, weight, layout.dense(grad), result)
     return result
 
@@ -157,17 +156,10 @@ def backward(
 
 def _portable(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     input, weight, bias = tensors
-    distance = sum_terms("output", torch.abs, input, weight, ConvGeometry(*options[:4]))
+    distance = adder_portable.distances(input, weight, ConvGeometry(*options[:4]))
     return -distance if bias is None else bias[:, None, None] - distance
 
 
-def flops(output: Sequence[int], weight: Sequence[int]) -> int:
-    """Two for each term, as torch counts a convolution's multiply-adds."""
-    return 2 * math.prod(output) * math.prod(weight[1:])
-
-
-# The groups are symbolic, since a batched distance has one for each entry.
-GEOMETRY = "int[2] stride, int[4] padding, int[2] dilation, SymInt groups"
 _FORWARD = (
     f"(Tensor input, Tensor weight, Tensor? bias, {GEOMETRY}, "
     "bool sign_input_grad, bool sign_weight_grad, str? backend) -> Tensor"
@@ -205,21 +197,21 @@ distance: Operator = Operator(
 )
 
 
-def _gradient_operator(name: str, of_weight: bool) -> Operator:
+def _gradient_operator(name: str, side: int) -> Operator:
     operator: Operator = Operator(
         f"{name}(Tensor grad, Tensor input, Tensor weight, {GEOMETRY}, bool sign, str? backend) -> Tensor",
-        compute=functools.partial(_gradient, of_weight),
-        backward=functools.partial(adder_derivatives.gradient_backward, of_weight),
+        compute=functools.partial(_gradient, side),
+        backward=functools.partial(adder_derivatives.gradient_backward, side),
         saved=3,
-        tangent=functools.partial(adder_derivatives.gradient_tangent, of_weight),
-        vmap=lambda *call: mapped(operator, (MAPS, MAPS, PARAMETER), PARAMETER if of_weight else MAPS, *call),
+        tangent=functools.partial(adder_derivatives.gradient_tangent, side),
+        vmap=lambda *call: mapped(operator, (MAPS, MAPS, PARAMETER), (MAPS, PARAMETER)[side], *call),
         flops=lambda shapes, _: flops(shapes[0], shapes[2]),
     )
     return operator
 
 
-input_grad = _gradient_operator("adder_conv2d_input_grad", False)
-weight_grad = _gradient_operator("adder_conv2d_weight_grad", True)
+input_grad = _gradient_operator("adder_conv2d_input_grad", INPUT)
+weight_grad = _gradient_operator("adder_conv2d_weight_grad", WEIGHT)
 
 # As torch.ops has them, with flat arguments.
 adder_conv2d = forward.overload

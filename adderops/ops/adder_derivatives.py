@@ -1,80 +1,146 @@
-"""Forward-mode and second derivatives of adder convolution: those of its gradient formulas as written.
+"""Forward-mode and higher derivatives of adder convolution: those of its gradient formulas as written.
 
-With `d = x - w` and a slope `s`, a term adds `g * s(d)` to the weight's gradient and `-g * s(d)` to the
-input's. Forward mode is the transpose of that, so `jacfwd` agrees with `jacrev` for surrogate slopes too.
+Each is a sum over the terms of `slope(x - w)` times factors that are shaped like the input, the weight or the
+output, gathered on one of those three. The derivatives of such a sum are sums of the same kind. So one
+operator serves every order, and autograd keeps its operands, never its terms.
+
+Forward mode is the transpose of the gradients, so `jacfwd` agrees with `jacrev` for surrogate slopes too.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from adderops.backends.interface import ConvGeometry
-from adderops.backends.reference.adder_terms import sum_terms
-from adderops.ops.conv_shapes import output_shape
+from adderops.backends.reference.adder_terms import INPUT, OUTPUT, WEIGHT, sum_terms
+from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
+from adderops.ops.conv_shapes import GEOMETRY, flops, output_shape
+from adderops.ops.dispatch import Operator
 
-_Function = Callable[[Tensor], Tensor]
+# The slopes whose own derivatives are not zero.
+_CURVATURES = {"clamp": "inside", "identity": "one"}
+_KINDS = MAPS, PARAMETER, MAPS  # of the input, the weight and the output
+
+Factors = Sequence[Tensor | None]
 
 
-def _slope(of_weight: bool, sign: bool) -> tuple[_Function, _Function | None]:
-    """A term's factor in a gradient, and its derivative by `d` unless that is zero."""
-    if of_weight:
-        return (torch.sign, None) if sign else (torch.positive, torch.ones_like)
-    if sign:
-        return lambda d: -d.sign(), None
-    return lambda d: -d.clamp(-1, 1), lambda d: -(d.abs() <= 1).to(d.dtype)
+def _sum(
+    onto: int, slope: str, operands: Sequence[Tensor], factors: Factors, options: Sequence[Any]
+) -> Tensor:
+    """A factor on the side that gathers the terms can wait until they are summed."""
+    total = _terms((*operands[:2], *_replaced(factors, onto, None)), (*options[:4], onto, slope))
+    factor = factors[onto]
+    return total if factor is None else total * factor
+
+
+def _replaced(factors: Factors, side: int, factor: Tensor | None) -> Factors:
+    return *factors[:side], factor, *factors[side + 1 :]
+
+
+def _compute(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+    (input, weight, *factors), geometry, (onto, slope) = tensors, ConvGeometry(*options[:4]), options[4:]
+    shape = output_shape(input.shape, weight.shape, geometry)
+    total = weight.new_empty(shape) if onto == OUTPUT else torch.empty_like(tensors[onto])
+    if not tracing:
+        sum_terms(onto, slope, input, weight, factors, geometry, total)
+    return total
+
+
+def _backward(
+    upstream: Tensor, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    onto, slope = options[4:]
+    factors, curvature = _replaced(saved[2:], onto, upstream), _CURVATURES.get(slope)
+
+    def of_operand(side: int) -> Tensor:
+        if curvature is None:
+            return torch.zeros_like(saved[side])
+        total = _sum(side, curvature, saved, factors, options)
+        return total if side == INPUT else -total
+
+    def of_factor(side: int) -> Tensor:
+        return _sum(side, slope, saved, _replaced(factors, side, None), options)
+
+    return (
+        *[of_operand(side) if needs[side] else None for side in (INPUT, WEIGHT)],
+        *[of_factor(side) if needs[2 + side] else None for side in (INPUT, WEIGHT, OUTPUT)],
+    )
+
+
+def _tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: Sequence[Any]) -> Tensor:
+    (onto, slope), factors = options[4:], tensors[2:]
+    parts = [
+        _sum(onto, slope, tensors, _replaced(factors, side, tangent), options)
+        for side, tangent in enumerate(tangents[2:])
+        if tangent is not None
+    ]
+    for side in (INPUT, WEIGHT):
+        if slope in _CURVATURES and tangents[side] is not None:
+            change = tangents[side] if side == INPUT else -tangents[side]
+            change = change if factors[side] is None else change * factors[side]
+            parts.append(_sum(onto, _CURVATURES[slope], tensors, _replaced(factors, side, change), options))
+    return (
+        functools.reduce(torch.add, parts)
+        if parts
+        else torch.zeros_like(_compute(True, tensors, (*options,)))
+    )
+
+
+def _vmap(size: int, dims: Sequence[int | None], tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+    return mapped(_terms, (*_KINDS[:2], *_KINDS), _KINDS[options[4]], size, dims, tensors, options)
+
+
+_terms: Operator = Operator(
+    "adder_terms(Tensor input, Tensor weight, Tensor? by_input, Tensor? by_weight, Tensor? by_output, "
+    f"{GEOMETRY}, int onto, str slope) -> Tensor",
+    compute=_compute,
+    backward=_backward,
+    saved=5,
+    tangent=_tangent,
+    vmap=_vmap,
+    flops=lambda shapes, result: flops(shapes[4] or result, shapes[1]),
+)
+
+
+def _slope(side: int, sign: bool) -> str:
+    """A term adds `g * slope(x - w)` to the weight's gradient, and takes it from the input's."""
+    return "sign" if sign else "clamp" if side == INPUT else "identity"
 
 
 def output_tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: Sequence[Any]) -> Tensor:
-    input, weight, _ = tensors
-    of_input, of_weight, of_bias = tangents
-    geometry, (sign_input_grad, sign_weight_grad) = ConvGeometry(*options[:4]), options[4:6]
-    onto_output = functools.partial(sum_terms, "output", input=input, weight=weight, geometry=geometry)
     parts = []
-    if of_input is not None:
-        parts.append(onto_output(_slope(False, sign_input_grad)[0], by_input=of_input))
-    if of_weight is not None:
-        parts.append(onto_output(_slope(True, sign_weight_grad)[0], by_weight=of_weight))
-    if of_bias is not None:
-        parts.append(of_bias[:, None, None].expand(output_shape(input.shape, weight.shape, geometry)))
+    for side in (INPUT, WEIGHT):
+        if tangents[side] is not None:
+            factors = _replaced((None,) * 3, side, -tangents[side] if side == INPUT else tangents[side])
+            parts.append(_sum(OUTPUT, _slope(side, options[4 + side]), tensors, factors, options))
+    if tangents[2] is not None:
+        shape = output_shape(tensors[0].shape, tensors[1].shape, ConvGeometry(*options[:4]))
+        parts.append(tangents[2][:, None, None].expand(shape))
     return functools.reduce(torch.add, parts)
 
 
 def gradient_backward(
-    of_weight: bool, upstream: Tensor, saved: Sequence[Tensor], options: Sequence[Any], needs: Sequence[bool]
+    side: int, upstream: Tensor, saved: Sequence[Tensor], options: Sequence[Any], needs: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    grad, input, weight = saved
-    slope, curvature = _slope(of_weight, options[4])
-    factor: dict[str, Any] = {"by_weight" if of_weight else "by_input": upstream}
-    terms: Callable[..., Tensor] = functools.partial(
-        sum_terms, input=input, weight=weight, geometry=ConvGeometry(*options[:4]), **factor
+    """Of the operator that takes `(grad, input, weight)` to the gradient of the input or the weight."""
+    grads = _backward(
+        -upstream if side == INPUT else upstream,
+        (*saved[1:], None, None, saved[0]),
+        (*options[:4], side, _slope(side, options[4])),
+        (*needs[1:], False, False, needs[0]),
     )
-    of_grad = terms("output", slope) if needs[0] else None
-    if curvature is None:
-        return of_grad, *[torch.zeros_like(saved[i]) if needs[i] else None for i in (1, 2)]
-    return (
-        of_grad,
-        terms("input", curvature, by_output=grad) if needs[1] else None,
-        -terms("weight", curvature, by_output=grad) if needs[2] else None,
-    )
+    return grads[4], *grads[:2]
 
 
 def gradient_tangent(
-    of_weight: bool, tensors: Sequence[Tensor], tangents: Sequence[Tensor | None], options: Sequence[Any]
+    side: int, tensors: Sequence[Tensor], tangents: Sequence[Tensor | None], options: Sequence[Any]
 ) -> Tensor:
-    grad, input, weight = tensors
-    slope, curvature = _slope(of_weight, options[4])
-    onto: Any = "weight" if of_weight else "input"
-    terms = functools.partial(
-        sum_terms, onto, input=input, weight=weight, geometry=ConvGeometry(*options[:4])
+    total = _tangent(
+        (*tensors[1:], None, None, tensors[0]),
+        (*tangents[1:], None, None, tangents[0]),
+        (*options[:4], side, _slope(side, options[4])),
     )
-    total = torch.zeros_like(weight if of_weight else input)
-    if tangents[0] is not None:
-        total = total + terms(slope, by_output=tangents[0])
-    if curvature and tangents[1] is not None:
-        total = total + terms(curvature, by_output=grad, by_input=tangents[1])
-    if curvature and tangents[2] is not None:
-        total = total - terms(curvature, by_output=grad, by_weight=tangents[2])
-    return total
+    return -total if side == INPUT else total

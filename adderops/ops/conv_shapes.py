@@ -1,5 +1,6 @@
 """What a convolution's arguments must satisfy, and the shape of its output."""
 
+import math
 from collections.abc import Sequence
 
 from torch import SymInt
@@ -8,6 +9,9 @@ from adderops.backends.interface import ConvGeometry
 
 # Keeps every index that a kernel derives from the geometry far inside 64 bits.
 MAX_GEOMETRY = 2**31 - 1
+
+# In an operator's schema. The groups are symbolic, since a batched distance has one for each entry.
+GEOMETRY = "int[2] stride, int[4] padding, int[2] dilation, SymInt groups"
 
 
 def check_geometry(geometry: ConvGeometry, axes: int = 2) -> None:
@@ -48,3 +52,8 @@ def output_shape(input: Sequence[int], weight: Sequence[int], geometry: ConvGeom
             f"the kernel, {tuple(extent)} with its dilation, is larger than the padded input, {tuple(padded)}"
         )
     return input[0], weight[0], *((padded[i] - extent[i]) // stride[i] + 1 for i in (0, 1))
+
+
+def flops(output: Sequence[int], weight: Sequence[int]) -> int:
+    """Two for each term, as torch counts a convolution's multiply-adds."""
+    return 2 * math.prod(output) * math.prod(weight[1:])

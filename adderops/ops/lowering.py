@@ -18,6 +18,9 @@ from adderops.ops.repeats import Run
 
 _POINTWISE = (1, 1), (0, 0, 0, 0), (1, 1)  # stride, padding and dilation
 
+# What transposing one distance costs, in elements of an operand. Measured on a CPU.
+_RESULT_COST = 3
+
 
 def conv2d(
     run: Run,
@@ -83,7 +86,19 @@ def distance(run: Run, a: Tensor, b: Tensor, _bias: None) -> Tensor:
         return (a.unsqueeze(-2) - b.unsqueeze(-3)).sum(-1)
     if b.dim() == 2:
         return _against_rows(run, adder_conv.distance, a, b, None, (True, True))
+    # The second operand is transposed, so a tall one changes places unless that moves more of the result.
+    if _is_surely((b.numel() - a.numel()) * a.shape[-1] > _RESULT_COST * b.numel() * a.shape[-2]):
+        return _batched_distance(b, a).mT.contiguous()
     return _batched_distance(a, b)
+
+
+def _is_surely(condition: bool) -> bool:
+    """False for a condition on dynamic sizes, which would otherwise narrow a traced program."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which imports SymPy
+
+    return statically_known_true(condition)
 
 
 def _batched_distance(a: Tensor, b: Tensor) -> Tensor:
@@ -102,7 +117,7 @@ def _batched_distance(a: Tensor, b: Tensor) -> Tensor:
         elif of_a[axis] == 1:
             only_b.append(axis)
         else:
-            raise RuntimeError(f"shapes {tuple(a.shape)} and {tuple(b.shape)} do not broadcast")
+            raise RuntimeError(f"leading dimensions {of_a} and {of_b} do not broadcast")
     groups, filters, images = [of_a[i] for i in shared], [of_a[i] for i in only_a], [of_b[i] for i in only_b]
     order = [*only_b, *shared, *only_a]
     weight = _permuted(a, of_a, order).reshape(-1, k, 1, 1)

@@ -13,8 +13,7 @@ from adderops.backends.ghost_interface import ACTIVATIONS
 from adderops.backends.interface import ConvGeometry
 from adderops.backends.quantized_interface import MAX_WINDOW, QuantizedKernels
 from adderops.backends.reference import quantized as reference
-from adderops.backends.reference.adder_terms import sum_terms
-from adderops.ops import adder_conv, layout
+from adderops.ops import adder_conv, adder_portable, layout
 from adderops.ops.adder_conv import Plan, describe
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
 from adderops.ops.dispatch import Operator
@@ -94,7 +93,7 @@ def _portable(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     """In float32, which is exact for sums below 2**24."""
     input, weight, grid, *affine, residual = tensors
     levels, geometry = reference.padded_levels(input, grid, ConvGeometry(*options[:4]))
-    sums = sum_terms("output", torch.abs, levels, weight.float(), geometry)
+    sums = adder_portable.distances(levels, weight.float(), geometry)
     if affine[0] is None:
         return sums.int()
     return reference.finish(sums, grid, affine, residual, options[4]).to(input.dtype)
