@@ -50,6 +50,11 @@ CALLS = {
 GRADS = same, transposed, lambda g: g[..., :1].expand(g.shape), lambda g: torch.cat([g, g], -1)[..., ::2]
 
 
+def learn(function, *arguments):
+    function(*arguments)
+    return function(*arguments)
+
+
 def leaves(name, device="cpu"):
     _, shapes, change = CALLS[name]
     input, *rest = (torch.randn(shape, device=device) for shape in shapes)
@@ -74,7 +79,7 @@ def test_a_repeat_gives_the_bits_and_strides_of_a_first_call(device, name):
         repeats.forget()
         first = results(*case)
         repeats.forget()
-        function(*leaves(name, device))  # learnt from other tensors
+        learn(function, *leaves(name, device))  # from other tensors
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             again = results(*case)
         assert_close(again, first, **({"rtol": 0, "atol": 0} if device == "cpu" else {}))
@@ -84,10 +89,9 @@ def test_a_repeat_gives_the_bits_and_strides_of_a_first_call(device, name):
 @pytest.mark.parametrize("name", ["conv2d", "channels-last", "unbatched", "conv1d", "linear", "distance"])
 def test_a_repeat_is_not_checked_again(monkeypatch, name):
     function, tensors = CALLS[name][0], leaves(name)
-    function(*tensors)
-    monkeypatch.delattr(adder_conv, "_cached_plan")
-    function(*tensors).sum().backward()
-    assert all(each.grad.any() for each in tensors)
+    learn(lambda: learn(function, *tensors).sum().backward())
+    monkeypatch.delattr(adder_conv, "prepare")
+    assert all(each.any() for each in torch.autograd.grad(function(*tensors).sum(), tensors))
 
 
 def test_changes_to_a_layer_take_effect():
@@ -103,14 +107,14 @@ def test_changes_to_a_layer_take_effect():
         lambda: setattr(layer, "bias", nn.Parameter(layer.bias.detach().clone())),
     ):
         change()
-        for _ in range(2):
+        for _ in range(3):
             assert_close(layer(input), plain.adder_conv2d(input, layer.weight, layer.bias, layer.stride))
 
 
 def test_bad_calls_still_raise_after_good_ones():
     input, weight, bias = leaves("conv2d")
     for stride in (1, (1, 1)):
-        adder_conv2d(input, weight, bias, stride)
+        learn(adder_conv2d, input, weight, bias, stride)
     for arguments, message in (
         ((input, weight, bias, 1.0), "stride must be an integer"),
         ((input, weight, bias, (1.0, 1)), "stride must be an integer"),
@@ -127,14 +131,14 @@ def test_bad_calls_still_raise_after_good_ones():
 def test_16_bit_weights_are_refused_once_autocast_ends():
     input, weight = torch.randn(3, 5), torch.randn(4, 5).bfloat16()
     with torch.autocast("cpu"):
-        assert torch.equal(adder_linear(input, weight), adder_linear(input, weight))
+        assert torch.equal(learn(adder_linear, input, weight), adder_linear(input, weight))
     with pytest.raises(RuntimeError, match="16 bits erase them"):
         adder_linear(input, weight)
 
 
 def test_modes_and_transforms_see_a_call_that_was_made_before():
     input, weight = torch.randn(3, 5), torch.randn(4, 5)
-    expected, seen = adder_linear(input, weight), []
+    expected, seen = learn(adder_linear, input, weight), []
 
     class Watching(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -165,7 +169,7 @@ def test_a_repeat_follows_the_choice_of_backend(monkeypatch):
         ("reference", None, 1),
         ("", "reference", 1),
         ("", "cpu", 0),
-    ] * 2:
+    ] * 3:
         monkeypatch.setenv("ADDEROPS_BACKEND", variable)
         with adderops.use_backend(name) if name else contextlib.nullcontext():
             loss = adder_linear(*tensors).sum()
@@ -178,13 +182,14 @@ def test_a_repeat_follows_the_choice_of_backend(monkeypatch):
 @pytest.mark.parametrize("name", ["conv2d", "conv1d", "linear"])
 def test_checkpointing_may_recompute_a_first_call_as_a_repeat(device, name):
     function, tensors = CALLS[name][0], leaves(name, device)
+    function(*tensors)
     actual = torch.autograd.grad(checkpoint(function, *tensors, use_reentrant=False).sum(), tensors)
     assert_close(actual, torch.autograd.grad(function(*tensors).sum(), tensors))
 
 
 def test_saved_tensors_may_come_back_in_another_layout():
     tensors = leaves("conv2d")
-    expected = torch.autograd.grad(adder_conv2d(*tensors).sum(), tensors)
+    expected = torch.autograd.grad(learn(adder_conv2d, *tensors).sum(), tensors)
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, channels_last):
         assert_close(torch.autograd.grad(adder_conv2d(*tensors).sum(), tensors), expected)
 
@@ -192,7 +197,7 @@ def test_saved_tensors_may_come_back_in_another_layout():
 @pytest.mark.parametrize("name", ["conv2d", "linear"])
 def test_batched_and_compiled_backward_passes_of_a_repeat(name):
     function, tensors = CALLS[name][0], leaves(name)
-    grad = torch.randn_like(output := function(*tensors))
+    grad = torch.randn_like(output := learn(function, *tensors))
     expected = torch.autograd.grad(output, tensors, grad)
     batched = torch.autograd.grad(function(*tensors), tensors, grad[None], is_grads_batched=True)
     assert_close([each[0] for each in batched], list(expected))
@@ -206,5 +211,5 @@ def test_batched_and_compiled_backward_passes_of_a_repeat(name):
 def test_ever_new_shapes_take_bounded_memory(monkeypatch):
     monkeypatch.setattr(repeats, "_MAX_SHAPES", 5)
     for rows in range(1, 12):
-        adder_linear(torch.ones(rows, 2), torch.ones(2, 2))
+        learn(adder_linear, torch.ones(rows, 2), torch.ones(2, 2))
         assert len(repeats._known) <= 5

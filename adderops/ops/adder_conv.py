@@ -4,6 +4,7 @@ Padding is (top, left, bottom, right). `backend` is the name that the user chose
 argument so that it reaches a backward pass that runs later, on another thread or in a compiled graph.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from adderops import backends
-from adderops.backends.interface import AdderConvKernels, ConvGeometry
+from adderops.backends.interface import AdderConvKernels, ConvGeometry, Launch
 from adderops.backends.reference.adder_terms import INPUT, WEIGHT
 from adderops.ops import adder_derivatives, adder_portable, layout
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
@@ -20,6 +21,7 @@ from adderops.ops.conv_shapes import GEOMETRY, flops, output_shape
 from adderops.ops.dispatch import Operator, is_plain
 
 HALF = (torch.float16, torch.bfloat16)
+GRADIENTS = "input_grad", "weight_grad"  # the kernels' names
 
 
 class Plan(NamedTuple):
@@ -29,21 +31,21 @@ class Plan(NamedTuple):
 
 
 # A shape, strides, a dtype and a device: all that the checks read, in a form that can be hashed.
-_Description = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device]
+Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
 
 
-def describe(tensor: Tensor) -> _Description:
+def describe(tensor: Tensor) -> Description:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _output_format(input: _Description, weight: _Description) -> torch.memory_format:
+def _output_format(input: Description, weight: Description) -> torch.memory_format:
     """As in torch, the output is channels-last if either operand is."""
     either = layout.is_channels_last(*input[:2]) or layout.is_channels_last(*weight[:2])
     return torch.channels_last if either else torch.contiguous_format
 
 
 def plan_call(
-    input: _Description, weight: _Description, name: str, other: _Description | None, options: Sequence[Any]
+    input: Description, weight: Description, name: str, other: Description | None, options: Sequence[Any]
 ) -> Plan:
     """Checks a call, whose third tensor is a "bias" or a "gradient"."""
     geometry = ConvGeometry(*options[:4])
@@ -74,64 +76,83 @@ def plan_call(
     return Plan(geometry, shape, (channels * height * width, height * width, width, 1))
 
 
-# Symbolic sizes cannot be hashed, so tracing goes around the cache.
-_cached_plan = functools.lru_cache(maxsize=4096)(plan_call)
-
-
-def kernels_for(backend: str | None, input: _Description) -> AdderConvKernels:
-    return backends.kernels(backends.select(backend, input[3], input[2]), "adder_conv")
-
-
-def launch(
-    kernels: AdderConvKernels,
+@functools.lru_cache(maxsize=4096)  # sized to several large networks at several batch sizes
+def prepare(
     kernel: str,
-    geometry: ConvGeometry,
+    input: Description,
+    weight: Description,
+    operand: Any,
+    geometry: tuple[Any, ...],
     sign: bool,
-    input: Tensor,
-    weight: Tensor,
-    operand: Tensor | None,
-    out: Tensor,
-) -> None:
-    """Runs one of a backend's kernels on dense tensors. The operand is the bias or the output's gradient."""
-    if kernel == "forward":
-        kernels.forward(input, weight, operand, geometry, out)
-    elif kernel != "distance":
-        getattr(kernels, kernel)(operand, input, weight, geometry, sign, out)
-    elif hasattr(kernels, "distance"):
-        kernels.distance(input, weight, geometry, out)
-    else:
-        kernels.forward(input, weight, None, geometry, out)
-        out.abs_()  # negating could give -0.0
+    backend: str | None,
+) -> tuple[Plan, Launch]:
+    """Checks a call on dense tensors, and finds what runs it. The operand is a bias, a gradient or None."""
+    of_output = kernel in GRADIENTS
+    plan = plan_call(input, weight, "gradient" if of_output else "bias", operand, geometry)
+    if not plan.shape[0]:
+        return plan, _zero
+    kernels = backends.kernels(backends.select(backend, input[3], input[2]), "adder_conv")
+    layouts = input[:2], weight[:2], operand[:2] if of_output else plan[1:]
+    bound = hasattr(kernels, "bind") and kernels.bind(kernel, layouts, input[2], plan.geometry, sign)
+    return plan, bound or Unbound(kernels, kernel, plan.geometry, sign)
+
+
+def _zero(_input: Tensor, _weight: Tensor, _operand: Tensor | None, out: Tensor) -> None:
+    out.zero_()
+
+
+@dataclasses.dataclass(frozen=True)
+class Unbound:
+    """A launch that reads its tensors' shapes, which must therefore be 4-D."""
+
+    kernels: AdderConvKernels
+    kernel: str
+    geometry: ConvGeometry
+    sign: bool
+
+    def __call__(self, input: Tensor, weight: Tensor, operand: Tensor | None, out: Tensor) -> None:
+        kernels, kernel, geometry = self.kernels, self.kernel, self.geometry
+        if kernel == "forward":
+            kernels.forward(input, weight, operand, geometry, out)
+        elif kernel in GRADIENTS:
+            getattr(kernels, kernel)(operand, input, weight, geometry, self.sign, out)
+        elif hasattr(kernels, "distance"):
+            kernels.distance(input, weight, geometry, out)
+        else:
+            kernels.forward(input, weight, None, geometry, out)
+            out.abs_()  # negating could give -0.0
 
 
 def _forward(kernel: str, tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     input, weight, bias = tensors
-    described = describe(input)
-    geometry, shape, strides = (plan_call if tracing else _cached_plan)(
-        described, describe(weight), "bias", None if bias is None else describe(bias), options
+    if tracing:  # symbolic sizes cannot be hashed
+        plan = plan_call(
+            describe(input), describe(weight), "bias", None if bias is None else describe(bias), options
+        )
+        return weight.new_empty_strided(plan.shape, plan.strides)
+    input, weight, bias = (
+        layout.dense(input),
+        layout.dense(weight),
+        None if bias is None else bias.contiguous(),
     )
-    output = weight.new_empty_strided(shape, strides)
-    if not tracing and shape[0]:
-        operands = layout.dense(input), layout.dense(weight), None if bias is None else bias.contiguous()
-        launch(kernels_for(options[6], described), kernel, geometry, False, *operands, output)
+    described = describe(input), describe(weight), None if bias is None else describe(bias)
+    plan, launch = prepare(kernel, *described, options[:4], False, options[6] or backends.requested())
+    output = weight.new_empty_strided(plan.shape, plan.strides)
+    launch(input, weight, bias, output)
     return output
 
 
 def _gradient(side: int, tracing: bool, tensors: Sequence[Tensor], options: tuple[Any, ...]) -> Tensor:
-    grad, input, weight = tensors
-    described = describe(input)
-    geometry, shape, _ = (plan_call if tracing else _cached_plan)(
-        described, describe(weight), "gradient", describe(grad), options
-    )
-    input, weight = layout.dense(input), layout.dense(weight)
+    grad, input, weight = map(layout.dense, tensors)
     result = torch.empty_like(weight if side == WEIGHT else input)
     if tracing:
-        return result
-    if not shape[0]:
-        return result.zero_()
-    sign, backend = options[4:]
-    kernel = "weight_grad" if side == WEIGHT else "input_grad"
-    launch(kernels_for(backend, described), kernel, geometry, sign, input, weight, layout.dense(grad), result)
+        plan_call(describe(input), describe(weight), "gradient", describe(grad), options)
+    else:
+        described, backend = (
+            (describe(input), describe(weight), describe(grad)),
+            options[5] or backends.requested(),
+        )
+        prepare(GRADIENTS[side], *described, options[:4], options[4], backend)[1](input, weight, grad, result)
     return result
 
 

@@ -154,10 +154,17 @@ class Operator:
 
     def _autograd_kernel(self, keyset: Any, *args: Any) -> Tensor:
         tensors, options = self._split(args)
+        recorded, dual = (
+            _C.is_grad_enabled() and _C._any_requires_grad(*tensors),
+            forward_ad._current_level >= 0,
+        )
+        if not (recorded or dual or keyset.raw_repr() & _OTHER_KEYS):
+            # Compiled graphs come this way, and a second trip through the dispatcher would double their cost.
+            return self._compute(False, tensors, options)
         if self._portable and is_exporting_onnx():
             return self._portable(tensors, options)
         transformed = _C._are_functorch_transforms_active()
-        if transformed or forward_ad._current_level >= 0:
+        if transformed or dual:
             # Torch has one level of dual tensors; nested transforms come here once each.
             duals = [
                 (None, None) if each is None else forward_ad.unpack_dual(each, level=0) for each in tensors
@@ -171,10 +178,8 @@ class Operator:
             with _C._AutoDispatchBelowAutograd():
                 return self.overload.redispatch(keyset & _C._after_autograd_keyset, *args)
 
-        if not (_C.is_grad_enabled() and _C._any_requires_grad(*tensors)):
-            # Compiled graphs come this way, and a second trip through the dispatcher would double their cost.
-            plain = not keyset.raw_repr() & _OTHER_KEYS
-            return self._compute(False, tensors, options) if plain else below_autograd()
+        if not recorded:
+            return below_autograd()
         if not transformed:
             return self.record((below_autograd, self.backward, options), *tensors)
 

@@ -24,7 +24,11 @@ def is_dense(tensor: Tensor) -> bool:
 
 def dense(tensor: Tensor) -> Tensor:
     """The tensor itself, or a copy in the nearer of the two layouts."""
-    return tensor if is_dense(tensor) else tensor.contiguous(memory_format=memory_format(tensor))
+    if is_dense(tensor):
+        return tensor
+    return tensor.contiguous(
+        memory_format=memory_format(tensor) if tensor.dim() == 4 else torch.contiguous_format
+    )
 
 
 def reread(tensor: Tensor, source: Strided, target: Strided) -> Tensor:
