@@ -23,6 +23,14 @@ TILED = {
     "bundles": Case(2, 21, 14, (6, 6), groups=7),
     "wide-groups": Case(1, 40, 44, (5, 5), groups=2),
     "wide-depthwise": Case(2, 83, 83, (9, 11), stride=(3, 2), groups=83),
+    "paired-bundles": Case(2, 36, 36, (3, 3), groups=9),
+    "paired-groups": Case(2, 33, 24, (3, 3), groups=3),
+    "half-a-panel": Case(2, 9, 24, (4, 5)),
+    "plane-tiles": Case(1, 2, 7, (12, 1700)),
+    "strided-planes": Case(3, 5, 10, (37, 70), stride=(2, 2), groups=5),
+    "narrow-planes": Case(2, 2, 3, (40, 13), (5, 4), (1, 2), (7, 1), (2, 1)),
+    "signal": Case(1, 1, 2, (1, 9000), (1, 15), padding=(0, 7)),
+    "pointwise-column": Case(2, 3, 2, (70, 1), **POINTWISE),
     "far-dilation": Case(2, 3, 4, (9, 9), dilation=(40, 300), padding=(40, 300)),
     "far-stride": Case(2, 19, 4, (9, 30), stride=(4, 7), **POINTWISE),
 }
@@ -46,6 +54,14 @@ def test_tiling(device, threads, case, layout):  # noqa: F811
     check(case, device, *operands(case, layout))
     threads(1)
     check_finished(case, device, *operands(case, layout))
+
+
+@pytest.mark.parametrize("taps", [257, 258])
+@pytest.mark.parametrize("levels", [(-100, 255), (100, 0), (100, 255)])
+def test_sums_around_16_bits(device, taps, levels):  # noqa: F811
+    case = Case(1, 1, 1, (1, 600), (1, taps), padding=(0, 0))
+    input, weight = operands(case)
+    check(case, device, input.fill_(levels[0]), weight.fill_(levels[1]))
 
 
 def test_random_layers_on_any_number_of_threads(threads):  # noqa: F811

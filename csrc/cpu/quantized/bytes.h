@@ -37,18 +37,14 @@ ADDEROPS_INLINE Sums add_distances(Sums partial, Bytes x, Bytes w) {
 #endif
 }
 
-// Every 16 bytes of the result hold the two sums in those bytes of `a`, then the two of `b`.
+// The sums in `a`, then those in `b`.
 ADDEROPS_INLINE Sums totals(Sums a, Sums b) {
 #if defined(__aarch64__)
   return Sums(vpaddq_u32(vpaddlq_u16(uint16x8_t(a)), vpaddlq_u16(uint16x8_t(b))));
 #else
-  return Sums(
-      shuffle(Floats(a), Floats(b), [](int i) { return (i & ~3) + i % 2 * 2 + (i & 2 ? kPanel : 0); }));
+  return Sums(shuffle(Floats(a), Floats(b), [](int i) { return 2 * i; }));
 #endif
 }
-
-// Where `totals` takes a lane from, among the 64-bit lanes of `a` and then `b`.
-constexpr int partial_lane(int lane) { return (lane & 2 ? kPanel / 2 : 0) + lane / 4 * 2 + lane % 2; }
 
 ADDEROPS_INLINE Shorts load_widened(const uint8_t *from) {
 #if defined(__AVX512F__)
@@ -61,6 +57,18 @@ ADDEROPS_INLINE Shorts load_widened(const uint8_t *from) {
   return Shorts(vmovl_u8(vld1_u8(from)));
 #else
   return __builtin_convertvector((load<uint8_t, kLanes<int16_t>>(from)), Shorts);
+#endif
+}
+
+ADDEROPS_INLINE Sums load_widened(const uint16_t *from) {
+#if defined(__AVX512F__)
+  return Sums(_mm512_maskz_cvtepu16_epi32(-1, __m256i(load<uint16_t, 16>(from))));
+#elif defined(__AVX2__)
+  return Sums(_mm256_cvtepu16_epi32(__m128i(load<uint16_t, 8>(from))));
+#elif defined(__x86_64__)
+  return Sums(_mm_unpacklo_epi16(_mm_loadu_si64(from), __m128i{}));
+#else
+  return __builtin_convertvector((load<uint16_t, kPanel>(from)), Sums);
 #endif
 }
 

@@ -1,224 +1,26 @@
 // Quantized adder convolution: out = act((bias - sum(abs(level(x) - w)) / gain) * scale + shift + residual).
-//
-// A task takes consecutive output pixels, and rounds the input under them to bytes (levels.h). For a strip of
-// those pixels and one panel of channels at a time, it then sums distances in registers (sums.h) and finishes
-// the sums while they are in the L1 cache.
+// These are its C entry points, and the choice of what a vector's lanes stand for.
 #include "forward.h"
 
-#include "cpu/activation.h"
-#include "cpu/adder/blocks.h"
-#include "levels.h"
-#include "sums.h"
+#include "filters.h"
 
 namespace adderops::quantized {
-namespace {
 
-// A tile's levels stay in the L2 cache.
-constexpr int64_t kTileBytes = 128 << 10;
-// Enough to hide fetching a panel's weights from memory.
-constexpr int64_t kStrip = 64;
-// Waking a thread costs about as much as this many steps of one pixel and panel.
-constexpr int64_t kStepsPerThread = 8000;
-
-struct Plan {
-  const adderops_conv &conv;
-  const Image input, output;
-  const Filters filters;
-  const bool planar; // the output and the residual
-  int64_t threads;
-  int64_t size[3],
-      tile[3];        // images, rows and columns; a tile cuts one axis, and has one entry of those before it
-  int64_t shares = 1; // of the panels, where the tiles are too few for the threads
-
-  Plan(const adderops_conv &p, int64_t most_threads)
-      : conv(p), input(p.input), output(p.output), filters(p),
-        planar(output.channels > 1 && output.pixels() > 1 && output.channel_stride != 1),
-        size{p.output.sizes[0], output.size[0], output.size[1]}, tile{size[0], size[1], size[2]} {
-    // Rounding and finishing count as a few steps.
-    const double steps = double(size[0]) * output.pixels() * filters.panels * (filters.steps + 4);
-    threads = int64_t(std::clamp(steps / kStepsPerThread, 1.0, double(most_threads)));
-    const int64_t wanted = threads == 1 ? 1 : threads * (steps > 16.0 * kStepsPerThread * threads ? 4 : 1);
-    tile[0] = std::min(size[0], ceil_div(kStrip, output.pixels()));
-    for (int axis = 0; axis < 3; ++axis)
-      while (tile[axis] > 1 && (bytes() > kTileBytes || (tiles() < wanted && pixels() >= kStrip))) {
-        const int64_t half = ceil_div(tile[axis], 2);
-        tile[axis] = axis == 2 && half > kTilePixels ? round_up(half, kTilePixels) : half;
-      }
-    shares = std::min(filters.panels, ceil_div(threads, tiles()));
-  }
-
-  Axis axis(int index) const {
-    return {conv, index, tile[1 + index], index && !input.channels_last() ? 3 : 1};
-  }
-  int64_t pixels() const { return tile[0] * tile[1] * tile[2]; }
-  int64_t parts(int axis) const { return ceil_div(size[axis], tile[axis]); }
-  int64_t tiles() const { return parts(0) * parts(1) * parts(2); }
-  int64_t bytes() const {
-    return tile[0] * axis(0).entries(tile[1]) * axis(1).entries(tile[2]) * input.channels;
-  }
-};
-
-class Run {
-public:
-  Run(const Plan &plan, const adderops_quantized_tensors &tensors)
-      : plan_(plan), tensors_(tensors), filters_(plan.filters), rows_(plan.axis(0)), columns_(plan.axis(1)),
-        pitch_(columns_.entries(plan.tile[2]) * plan.input.channels),
-        image_(rows_.entries(plan.tile[1]) * pitch_) {
-    static thread_local Scratch scratch;
-    offsets_ = scratch.get<int64_t>(filters_.steps);
-    filters_.each_step([&](int64_t step, int64_t row, int64_t column, int64_t byte) {
-      offsets_[step] =
-          row * rows_.tap_step * pitch_ + column * columns_.tap_step * plan.input.channels + byte;
-    });
-  }
-
-  void operator()(int64_t task) const {
-    const Range panels = part(filters_.panels, plan_.shares, task % plan_.shares);
-    Range tile[3];
-    task /= plan_.shares;
-    for (int axis = 2; axis >= 0; task /= plan_.parts(axis--)) {
-      const int64_t begin = task % plan_.parts(axis) * plan_.tile[axis];
-      tile[axis] = {begin, std::min(begin + plan_.tile[axis], plan_.size[axis])};
-    }
-    static thread_local Scratch scratch;
-    // Masked steps read past the last pixel: the last bundle may lack groups.
-    uint8_t *levels = scratch.get<uint8_t>(plan_.tile[0] * image_ + filters_.bundle_inputs + kVectorBytes);
-    stage(tile, levels);
-
-    int64_t windows[kStrip], count = 0;
-    int64_t pixel = (tile[0].begin * plan_.size[1] + tile[1].begin) * plan_.size[2] + tile[2].begin;
-    const int64_t advance = columns_.output_step * plan_.input.channels, width = tile[2].size();
-    for (int64_t n = 0; n < tile[0].size(); ++n)
-      for (int64_t y = 0; y < tile[1].size(); ++y)
-        for (int64_t x = 0, window = n * image_ + y * rows_.output_step * pitch_; x < width;) {
-          const int64_t more = std::min(width - x, kStrip - count);
-          for (int64_t i = 0; i < more; ++i, window += advance)
-            windows[count + i] = window;
-          x += more, count += more;
-          if (count == kStrip) {
-            strip(levels, windows, {pixel, pixel + kStrip}, panels);
-            pixel += std::exchange(count, 0);
-          }
-        }
-    if (count)
-      strip(levels, windows, {pixel, pixel + count}, panels);
-  }
-
-private:
-  void stage(const Range (&tile)[3], uint8_t *levels) const {
-    const Image &input = plan_.input;
-    const Stager stager(input, tensors_.weights.grid);
-    const int64_t rows = rows_.entries(tile[1].size()), columns = columns_.entries(tile[2].size());
-    for (int64_t n = tile[0].begin; n < tile[0].end; ++n, levels += image_)
-      for (int64_t i = 0; i < rows; ++i) {
-        const int64_t y = rows_.source(tile[1].begin, i);
-        const float *row = y < 0 || y >= input.size[0]
-                               ? nullptr
-                               : static_cast<const float *>(tensors_.input) + input.offset(n, y, 0);
-        stager.row(row, columns_, tile[2].begin, columns, levels + i * pitch_);
-      }
-  }
-
-  __attribute__((noinline)) void strip(const uint8_t *levels, const int64_t *windows, Range pixels,
-                                       Range panels) const {
-    Sums sums[2][kStrip + kPanel]; // a transposed square may reach past the strip
-    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-      const Range channels = filters_.outputs_of(panel);
-      const uint8_t *weights = tensors_.weights.packed + panel * filters_.panel_bytes,
-                    *x = levels + filters_.first_input(panel);
-      for (int64_t step = 0; step < filters_.steps; step += kChunkSteps) {
-        const int64_t steps = std::min(kChunkSteps, filters_.steps - step);
-        const Chunk chunk{weights + (filters_.depthwise ? step * kVectorBytes : filters_.step_offset(step)),
-                          offsets_ + step, std::clamp<int64_t>(filters_.whole - step, 0, steps), steps,
-                          step == 0};
-        if (filters_.depthwise)
-          sum_depthwise(chunk, x, windows, pixels.size(), sums[0], sums[1]);
-        else
-          sum(chunk, x, windows, pixels.size(), sums[0]);
-      }
-      for (int64_t first = channels.begin, half = 0; first < channels.end; first += kPanel, ++half)
-        with_activation<float>(plan_.conv.activation, [&](const auto &activation) {
-          finish(sums[half], pixels, first, std::min<int64_t>(kPanel, channels.end - first), activation);
-        });
-    }
-  }
-
-  __attribute__((noinline)) static void sum(const Chunk chunk, const uint8_t *levels, const int64_t *windows,
-                                            int64_t count, Sums *sums) {
-    in_blocks<kTilePixels, 2, 1>(
-        count, [&](auto pixels, int64_t p) { sum_tile<pixels>(chunk, levels, windows + p, sums + p); });
-  }
-
-  __attribute__((noinline)) static void sum_depthwise(const Chunk chunk, const uint8_t *levels,
-                                                      const int64_t *windows, int64_t count, Sums *sums,
-                                                      Sums *more) {
-    in_blocks<kTilePixels, 1>(count, [&](auto pixels, int64_t p) {
-      sum_depthwise_tile<pixels>(chunk, levels, windows + p, sums + p, more + p);
-    });
-  }
-
-  // Without a scale, the output is the sums' own bits.
-  template <class Activation>
-  __attribute__((noinline)) void finish(Sums *sums, Range pixels, int64_t first, int64_t channels,
-                                        const Activation activation) const {
-    const bool raw = !tensors_.weights.scale;
-    const float *residual = static_cast<const float *>(tensors_.residual);
-    float *output = static_cast<float *>(tensors_.output);
-    const int64_t next_strip = plan_.planar ? kStrip : kStrip * plan_.output.channels;
-    const auto put = [&](Sums sum, Floats scale, Floats shift, int64_t at, auto count)
-                         __attribute__((always_inline)) {
-                           Floats y = Floats(sum);
-                           __builtin_prefetch(output + at + next_strip, 1, 2);
-                           if (!raw) {
-                             y = __builtin_convertvector(sum, Floats) * scale + shift;
-                             if (residual) {
-                               __builtin_prefetch(residual + at + next_strip, 0, 2);
-                               y += count == kPanel ? load(residual + at) : load_first(residual + at, count);
-                             }
-                             y = activation(y);
-                           }
-                           count == kPanel ? store(output + at, y) : store_first(output + at, y, count);
-                         };
-    const int64_t all = plan_.output.channels, plane = plan_.output.pixels();
-    Floats scale{}, shift{};
-    if (!raw) {
-      scale = load_first(tensors_.weights.scale + first, channels);
-      shift = load_first(tensors_.weights.bias + first, channels) * scale +
-              load_first(tensors_.weights.shift + first, channels);
-      scale /= -tensors_.weights.grid[0];
-    }
-    if (!plan_.planar) {
-      for (int64_t p = 0, at = pixels.begin * all + first; p < pixels.size(); ++p, at += all)
-        put(sums[p], scale, shift, at, channels);
-      return;
-    }
-    for (int64_t p = pixels.begin, count; p < pixels.end; p += count) {
-      const int64_t n = p / plane, within = p % plane;
-      count = std::min<int64_t>({kPanel, pixels.end - p, plane - within});
-      Sums square[kPanel];
-      ADDEROPS_UNROLL
-      for (int i = 0; i < kPanel; ++i)
-        square[i] = sums[p - pixels.begin + i];
-      transpose(square);
-      for (int i = 0; i < channels; ++i)
-        put(square[i], splat(scale[i]), splat(shift[i]), (n * all + first + i) * plane + within, count);
-    }
-  }
-
-  const Plan &plan_;
-  const adderops_quantized_tensors &tensors_;
-  const Filters &filters_;
-  const Axis rows_, columns_;
-  const int64_t pitch_, image_; // bytes of levels
-  int64_t *offsets_;
-};
-
-} // namespace
-
-void forward(const adderops_conv &params, const adderops_quantized_tensors &tensors,
+void forward(const adderops_conv &given, const adderops_quantized_tensors &tensors,
              const adderops_runtime &runtime) {
-  const Plan plan(params, runtime.threads);
-  parallel_tasks(runtime, plan.threads, plan.tiles() * plan.shares, Run(plan, tensors));
+  adderops_conv p = given;
+  // Kernels run along rows, so the maps of a pointwise layer are one row each.
+  const auto pointwise = [&](int axis) {
+    return p.weight.sizes[axis] == 1 && p.stride[axis - 2] == 1 &&
+           p.input.sizes[axis] == p.output.sizes[axis];
+  };
+  if (pointwise(2) && pointwise(3))
+    for (adderops_layout *maps : {&p.input, &p.output}) {
+      if (maps->sizes[3] == 1)
+        maps->strides[3] = maps->strides[2];
+      maps->sizes[3] *= std::exchange(maps->sizes[2], 1);
+    }
+  (prefers_pixel_lanes(p) ? pixel_lanes : filter_lanes)(p, tensors, runtime);
 }
 
 } // namespace adderops::quantized
@@ -227,13 +29,14 @@ using namespace adderops;
 
 const char *adderops_quantized_pack(const adderops_conv *params,
                                     const adderops_quantized_pack_tensors *tensors,
-                                    const adderops_runtime *) {
-  const quantized::Filters filters(*params);
-  if (tensors->packed)
-    filters.pack(tensors->weight, tensors->packed);
-  else
-    *tensors->bytes = filters.panels * filters.panel_bytes;
-  return nullptr;
+                                    const adderops_runtime *runtime) {
+  return dispatch(ADDEROPS_FLOAT32, [&](auto) {
+    const quantized::Filters filters(*params);
+    if (tensors->packed)
+      filters.pack(tensors->weight, tensors->packed, *runtime);
+    else
+      *tensors->bytes = filters.bytes();
+  });
 }
 
 const char *adderops_quantized_forward(const adderops_conv *params, const adderops_quantized_tensors *tensors,

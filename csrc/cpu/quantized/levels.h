@@ -1,4 +1,4 @@
-// Rounds the input under a tile of outputs to its levels, as padded channels-last bytes.
+// Rounds the input to its levels, and lays out those under a tile as padded channels-last bytes.
 #pragma once
 
 #include "bytes.h"
@@ -21,6 +21,18 @@ public:
     x = x > low_ ? x : low_;
 #endif
     return Sums(Vec<uint32_t>(min(x, high_) + kRound) + zero_point_);
+  }
+
+  uint8_t zero() const { return (*this)(Floats{})[0]; }
+
+  // Fills up the last kPanel bytes with the level of zero. Call it on a local copy, which no store can alias.
+  ADDEROPS_INLINE void round(const float *from, int64_t count, uint8_t *to) const {
+    int64_t i = 0;
+#pragma GCC unroll 2
+    for (; i + kPanel <= count; i += kPanel)
+      store_narrowed(to + i, (*this)(load(from + i)));
+    if (i < count)
+      store_narrowed(to + i, (*this)(load_first(from + i, count - i)));
   }
 
 private:
@@ -56,7 +68,7 @@ inline constexpr int kPlaneLookahead = 64;
 // Each function may write up to kPanel bytes past its end, so a buffer is filled in ascending order.
 class Stager {
 public:
-  Stager(const Image &input, const float *grid) : input_(input), grid_(grid), zero_(grid_(Floats{})[0]) {}
+  Stager(const Image &input, const float *grid) : input_(input), grid_(grid), zero_(grid_.zero()) {}
 
   // `count` entries from one row of the input, or of the padding if `row` is null.
   void row(const float *row, const Axis &columns, int64_t first_output, int64_t count, uint8_t *to) const {
@@ -91,14 +103,7 @@ private:
   ADDEROPS_INLINE void pixels(const float *from, int64_t count, uint8_t *to) const {
     if (input_.channels > 1 && input_.channel_stride != 1)
       return planes(from, count, to);
-    const Grid grid = grid_; // byte stores could alias the member
-    const int64_t size = count * input_.channels;
-    int64_t i = 0;
-#pragma GCC unroll 2
-    for (; i + kPanel <= size; i += kPanel)
-      store_narrowed(to + i, grid(load(from + i)));
-    if (i < size)
-      store_narrowed(to + i, grid(load_first(from + i, size - i)));
+    Grid(grid_).round(from, count * input_.channels, to);
   }
 
   // The last channels go first, since they may run over into the next pixel's.

@@ -1,4 +1,5 @@
-// The register tiles: sum(abs(x - w)) for a few pixels and one panel, over some of the window's steps.
+// The register tiles of filter lanes: sum(abs(x - w)) for a few pixels and one panel, over some of the
+// window's steps.
 #pragma once
 
 #include "filters.h"
@@ -14,33 +15,38 @@ struct Chunk {
   const uint8_t *weights;
   const int64_t *offsets; // of each step from a window's start
   int64_t whole, steps;
-  bool first; // or it adds to the sums so far
+  int64_t second; // from the first vector's bytes to the second's, if they are paired
+  bool first;     // or it adds to the sums so far
 };
 
-template <int Pixels>
+template <Form Kind, bool Masked, int Pixels>
+ADDEROPS_INLINE void add_step(const uint8_t *w, const uint8_t *const (&x)[Pixels], int64_t offset,
+                              int64_t second, Sums (&partial)[Pixels][2]) {
+  const Bytes weights[2] = {opaque(load(w)), opaque(load(w + kVectorBytes))};
+  const Bytes mask = Masked ? opaque(load(w + 2 * kVectorBytes)) : ~Bytes{};
+  ADDEROPS_UNROLL
+  for (int p = 0; p < Pixels; ++p) {
+    Bytes eight = broadcast_eight(x[p] + offset) & mask;
+    partial[p][0] = opaque(add_distances(partial[p][0], eight, weights[0]));
+    if constexpr (Kind == Form::kPaired)
+      eight = broadcast_eight(x[p] + (offset + second)) & mask;
+    if constexpr (Kind != Form::kSingle)
+      partial[p][1] = opaque(add_distances(partial[p][1], eight, weights[1]));
+  }
+}
+
+template <Form Kind, int Pixels>
 ADDEROPS_INLINE void sum_tile(const Chunk &chunk, const uint8_t *levels, const int64_t *windows, Sums *sums) {
   Sums partial[Pixels][2] = {};
   const uint8_t *x[Pixels], *w = chunk.weights;
   ADDEROPS_UNROLL
   for (int p = 0; p < Pixels; ++p)
     x[p] = opaque(levels + windows[p]);
-  const auto run = [&]<bool Masked>(const int64_t *offset, const int64_t *end)
-                       __attribute__((always_inline)) {
-                         for (; offset < end; ++offset, w += (Masked ? 4 : 2) * kVectorBytes) {
-                           const Bytes weights[2] = {opaque(load(w)), opaque(load(w + kVectorBytes))};
-                           ADDEROPS_UNROLL
-                           for (int p = 0; p < Pixels; ++p) {
-                             const Bytes eight = broadcast_eight(x[p] + *offset);
-                             ADDEROPS_UNROLL
-                             for (int v = 0; v < 2; ++v) {
-                               const Bytes own = Masked ? eight & load(w + (2 + v) * kVectorBytes) : eight;
-                               partial[p][v] = opaque(add_distances(partial[p][v], own, weights[v]));
-                             }
-                           }
-                         }
-                       };
-  run.template operator()<false>(chunk.offsets, chunk.offsets + chunk.whole);
-  run.template operator()<true>(chunk.offsets + chunk.whole, chunk.offsets + chunk.steps);
+  const int64_t *offset = chunk.offsets;
+  for (; offset < chunk.offsets + chunk.whole; ++offset, w += 2 * kVectorBytes)
+    add_step<Kind, false>(w, x, *offset, chunk.second, partial);
+  for (; offset < chunk.offsets + chunk.steps; ++offset, w += 3 * kVectorBytes)
+    add_step<Kind, true>(w, x, *offset, chunk.second, partial);
   ADDEROPS_UNROLL
   for (int p = 0; p < Pixels; ++p) {
     const Sums total = totals(partial[p][0], partial[p][1]);
