@@ -80,6 +80,11 @@ def counts_its_training_steps(s, x):
     return s.first(x)
 
 
+def reads_an_optional_part(s, x):
+    pool = getattr(s, "pool", None)
+    return s.first(x if pool is None else pool(x)).relu()
+
+
 FORMS = {
     "effects-in-training": (counts_its_training_steps, ["identity"]),
     "function": (lambda s, x: F.relu(s.first(x)), ["relu"]),
@@ -116,6 +121,8 @@ FORMS = {
     "input-changes": (input_changes_before_the_add, ["identity"]),
     "attribute-is-written-to": (attribute_is_written_to, ["identity"]),
     "sizes": (sizes_are_not_aliased, ["identity"]),
+    "rank-is-read": (lambda s, x: s.m(y := s.a(x)) * y.dim() + y.ndim, ["identity"]),
+    "optional-part": (reads_an_optional_part, ["relu"]),
     "functional-norm": (functional_norm, ["identity"]),
     "list": (collects_a_list, ["identity", "identity"]),
 }
@@ -172,6 +179,12 @@ def asks_a_child(s, x):
     return s.inner(s.first(x) if extra is None else x)
 
 
+def asks_a_child_for_an_optional_part(s, x):
+    extra = getattr(s, "extra", None)
+    extra = s.nothing(x) if extra is None else extra
+    return s.inner(s.first(x) if extra is None else x)
+
+
 class Nothing(nn.Module):
     def forward(self, x):
         return None if x.numel() else x
@@ -196,6 +209,7 @@ UNTRACEABLE = {
     "list-write": logs_a_value,
     "exception": catches,
     "none": asks_a_child,
+    "none-in-an-optional-part": asks_a_child_for_an_optional_part,
     "none-directly": lambda s, x: s.inner(s.first(x) if s.nothing(x) is None else x),
     "reaches-inside": lambda s, x: s.inner(x) + s.inner.first(x) if x.numel() else x,
 }
@@ -391,6 +405,8 @@ def test_the_norm_that_convert_adds_works_on_the_last_dimension(shape):
         ("torchvision.models.resnet", lambda p: p.ResNet(p.Bottleneck, [1] * 4, 3, width_per_group=2)),
         ("torchvision.models", lambda p: p.mobilenet_v2(width_mult=0.25, num_classes=3)),
         ("timm", lambda p: p.create_model("test_resnet", num_classes=3)),
+        ("timm", lambda p: p.create_model("test_efficientnet", num_classes=3)),
+        ("timm", lambda p: p.create_model("test_byobnet", num_classes=3)),
     ],
 )
 def test_every_layer_of_others_networks_merges(package, create):

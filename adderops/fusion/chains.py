@@ -62,6 +62,9 @@ class Finder:
         layer = self._module(node)
         if layer is None or not _input(node) or not settling.is_mergeable(layer):
             return None
+        for user in list(node.users):
+            if _asks_for_rank(user):  # as timm's norms do. The layer's input has the same
+                user.replace_input_with(node, node.all_input_nodes[0])
         second = self._consumer(node)
         if second is None or (norm := self._norm(second, layer)) is None:
             return None
@@ -157,6 +160,14 @@ class Finder:
 def _input(node: fx.Node) -> bool:
     """Whether the call has one argument, a positional one."""
     return len(node.args) == 1 and isinstance(node.args[0], fx.Node) and not node.kwargs
+
+
+def _asks_for_rank(node: fx.Node) -> bool:
+    return (
+        node.args[1:] == ("ndim",)
+        if node.target is getattr
+        else (node.op, node.target) == ("call_method", "dim")
+    )
 
 
 def _summands(node: fx.Node) -> tuple[Any, ...] | None:

@@ -69,12 +69,15 @@ class _Reader:
         values = [self._module, *inspect.getclosurevars(function).nonlocals.values()]
         values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        names, local = set(), None
-        for step in _instructions(code, self._switched_off(function)):
+        steps = list(_instructions(code, self._switched_off(function)))
+        names, local, faithful = set[str](), None, {*arguments, *_settings(steps, arguments[:1])}
+        if "getattr" in code.co_names:
+            names |= {each for each in code.co_consts if isinstance(each, str)}
+        for step in steps:
             if step.opname in _EFFECTS or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars):
                 return False
             # What a child returns is a proxy, and so never None.
-            if step.opname.endswith("_NONE") and local is not None and local not in arguments:
+            if step.opname.endswith("_NONE") and local is not None and local not in faithful:
                 return False
             if step.opname == "LOAD_GLOBAL":
                 values.append(function.__globals__.get(step.argval, getattr(builtins, step.argval, None)))
@@ -115,6 +118,21 @@ def _instructions(code: CodeType, switched_off: set[str]) -> Iterator[dis.Instru
             )
             live = not (tests_a_flag and recent[1] in [("LOAD_ATTR", name) for name in switched_off])
         recent = [recent[1], (step.opname.removesuffix("_BORROW"), step.argval)]
+
+
+def _settings(steps: list[dis.Instruction], self: tuple[str, ...]) -> set[str]:
+    """The locals that only ever get `getattr(self, "name", None)`, which is how timm reads optional parts."""
+    steps = [each for each in steps if each.opname not in ("PRECALL", "PUSH_NULL")]
+    read, other = set[str](), set[str]()
+    for index, step in enumerate(steps):
+        if step.opname.startswith("STORE_FAST"):
+            before = [each.argval for each in steps[max(0, index - 5) : index]]
+            is_read = before[:2] + before[3:] == ["getattr", *self, None, 3] and not step.is_jump_target
+            if is_read and step.opname == "STORE_FAST":
+                read.add(step.argval)
+            else:  # Python 3.13 joins some instructions, and their names in a tuple
+                other.update([step.argval] if isinstance(step.argval, str) else step.argval)
+    return read - other
 
 
 def _reachable(value: Any, names: frozenset[str]) -> Iterator[Any]:
