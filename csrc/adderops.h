@@ -88,6 +88,10 @@ ADDEROPS_API const char *adderops_fused_adder_conv_forward(const adderops_conv *
                                                            const adderops_fused_conv_tensors *,
                                                            const adderops_runtime *);
 
+/* CPU only: max-pooling of float32 maps that share a layout, without dilation. The weight gives the window's
+ * size, and has no data. */
+ADDEROPS_API adderops_conv_fn adderops_max_pool;
+
 /* The Ghost operator, which adderops/backends/ghost_interface.py defines. */
 
 typedef struct {

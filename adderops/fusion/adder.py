@@ -16,6 +16,7 @@ from adderops.fusion.chains import Chain, Finder
 from adderops.layers import fusible
 from adderops.layers.adder import AdderLayer
 from adderops.layers.fused_adder import FusedAdder, MergedAdder
+from adderops.layers.pooling import FusedMaxPool2d
 from adderops.layers.rewired import rewire
 from adderops.rewriting import rewrite
 
@@ -32,6 +33,9 @@ def fuse_all(model: nn.Module) -> nn.Module:
             holders[layer].add_module(name, each)
     for module, source in plan.sources.items():
         rewire(module, source)
+    for module in model.modules():
+        if type(module) is nn.MaxPool2d:
+            module.__class__ = FusedMaxPool2d
     return rewrite(model, [lambda _, module: holders.get(module)])
 
 
@@ -77,6 +81,9 @@ class _Plan:
             return []
         for chain in Finder(module, graph).chains():
             self._merge(graph, chain)
+        for node in graph.find_nodes(op="get_attr"):  # such as the statistics of F.batch_norm
+            if not node.users:
+                graph.erase_node(node)
         self.sources[module] = tracing.source(graph)
         return inlined
 

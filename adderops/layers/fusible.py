@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
+from adderops import backends
 from adderops.backends.ghost_interface import KERNEL_SIZES, STRIDES
+from adderops.ops.dispatch import is_plain as is_plain_call
 from adderops.ops.ghost import PRECISION
 
 _ACTIVATIONS = {
@@ -41,6 +43,18 @@ def operators_allowed() -> bool:
 
 def takes(input: Any) -> bool:
     return isinstance(input, Tensor) and input.dim() == 4 and input.dtype in PRECISION and operators_allowed()
+
+
+def is_cpu_inference(input: Any) -> bool:
+    """Whether a float32 kernel of the CPU backend may take the input, unseen by torch."""
+    return (
+        isinstance(input, Tensor)
+        and is_plain_call((input,))
+        and input.is_cpu
+        and input.dtype == torch.float32
+        and not (input.requires_grad and torch.is_grad_enabled())
+        and backends.select(None, input.device, input.dtype) == "cpu"
+    )
 
 
 def is_unobserved(module: nn.Module) -> bool:
