@@ -135,6 +135,56 @@ def test_every_batch_counts():
     assert error(quantize(layer, x.split(1000)), layer, x[6000:]) < 0.04
 
 
+@pytest.mark.parametrize(("channels", "brightness"), [(1, 30), (16, 12), (16, -30)])
+def test_a_small_bright_object_is_kept(channels, brightness):
+    layer, x = AdderConv2d(channels, 4, 3, padding=1).eval(), torch.randn(2, channels, 200, 300)
+    x[0, :, 100:102, 100:102] += brightness
+    assert error(quantize(layer, x.split(1)), layer, x[:1, :, 99:103, 99:103]) < 0.03
+
+
+def test_one_glitch_spoils_nothing_else():
+    layer, x = AdderConv2d(8, 4, 3).eval(), torch.randn(2, 8, 200, 300)
+    x[0, 0, 5, 5] = 1e4
+    assert error(quantize(layer, x), layer, x[1:]) < 0.02
+
+
+def test_a_layer_judged_by_some_filters_suits_all():
+    layer, x = AdderLinear(2048, 256).eval(), torch.randn(300, 2048)
+    model = settled(nn.Sequential(layer, nn.BatchNorm1d(256)), x)
+    assert error(quantize(model, x), model, x) < 0.03
+
+
+@pytest.mark.parametrize("remake", [copy.deepcopy, lambda model: model.to(memory_format=torch.channels_last)])
+def test_models_remade_in_inference_mode_follow_changes_without_comparing(remake, monkeypatch):
+    model, x = stage()
+    model = quantize(model, x)
+    with torch.inference_mode(), monkeypatch.context() as patch:
+        patch.delattr(torch, "equal")
+        model = remake(model)
+        before = [model(x) for _ in range(2)]
+        model[1].conv1.fused0.weight_levels.bitwise_xor_(64)
+        assert (before[0] == before[1]).all()
+        assert (model(x) != before[0]).any()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight_levels.bitwise_xor_(64),
+        lambda layer: layer.grid[0].mul_(2),
+        lambda layer: setattr(layer.weight_levels, "data", layer.weight_levels.mT),
+        lambda layer: layer._buffers.update(shift=layer.shift + 1),
+    ],
+)
+def test_a_repeated_call_sees_every_change(change):
+    x = torch.randn(2, 3, 6, 6)
+    model = quantize(AdderConv2d(3, 4, 3).eval(), x)
+    before = model(x)
+    change(model.fused0)
+    assert torch.equal(model(x), copy.deepcopy(model)(x))
+    assert not torch.equal(model(x), before)
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()

@@ -63,7 +63,7 @@ _packed: dict[int, tuple[Any, Any, Tensor]] = {}
 def packed(weight: Tensor, form: Hashable, pack: Callable[[], Tensor]) -> Tensor:
     """`pack()`, kept for as long as the weight lives and stays as it is, and `form` too."""
     counted = not weight.is_inference()  # such a tensor counts no changes, so a copy must show them
-    state = form, weight.data_ptr(), counted and weight._version
+    state = form, weight.shape, weight.stride(), weight.data_ptr(), counted and weight._version
     known = _packed.get(id(weight))
     if known is None or known[0] != state or not (counted or torch.equal(known[1], weight)):
         if known is None:

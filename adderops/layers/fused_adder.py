@@ -25,6 +25,8 @@ ADDITIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "y += r": operator.iadd,
 }
 
+Call = tuple[tuple[Any, ...], tuple[Any, ...]]  # an operator's tensors and options
+
 # Sized to the batch sizes and image shapes that a server sees. Each takes under a kilobyte.
 _MAX_REPEATS = 256
 
@@ -50,7 +52,8 @@ class FusedAdder(AdaptiveRateModule):
     mean: Tensor
     scale: Tensor
     shift: Tensor
-    _repeats: tuple[Any, Any] = None, None
+    _repeats: tuple[Any, Any, Any] = None, None, None
+    _operator: Any = fused_adder_conv
 
     def __init__(self, layer: Any, norm: Affine, activation: str, addition: str = "y + r") -> None:
         super().__init__()
@@ -93,26 +96,22 @@ class FusedAdder(AdaptiveRateModule):
         if input.dim() != self.axes + 2 and (self.norm_axis == 1 or not input.dim()):
             return self._finished(self._across_channels(input), residual)
         if residual is not None and not self._fits(residual, input):
-            normed = self._restored(self.convolve(self._as_maps(input), None, "identity"), input)
+            normed = self._restored(self._convolve(self._as_maps(input), None, "identity"), input)
             return self._finished(normed, residual)
         if repeats is None:
-            return self._through(lambda x, r: self.convolve(x, r, self.activation), input, residual)
+            return self._through(lambda x, r: self._convolve(x, r, self.activation), input, residual)
         if len(repeats) >= _MAX_REPEATS:
             repeats.clear()
         reshaped = None if residual is None else self._reshaped(residual)
-        tensors = self._as_maps(input), self._filters(), self.bias, self.scale, self.shift, reshaped
-        repeats[key] = repeat = fused_adder_conv.repeater(tensors, self._options(self.activation))
+        call = self._call(self._as_maps(input), self.bias, self.scale, self.shift, reshaped, self.activation)
+        repeats[key] = repeat = self._operator.repeater(*call)
         return self._through(repeat, input, residual)
-
-    def convolve(self, maps: Tensor, residual: Tensor | None, activation: str) -> Tensor:
-        """The arithmetic, on 4-D maps that need only zero padding. The residual is like the result."""
-        return self._operate(maps, self.bias, self.scale, self.shift, residual, activation)
 
     def unmerged(self, input: Tensor) -> Tensor:
         """What the adder layer alone gave."""
         unbatched = self.axes > 0 and input.dim() == self.axes + 1
         input = input.unsqueeze(0) if unbatched else input
-        maps = self._as_maps(input.to(self.weight.dtype) if input.dtype in HALF else input)
+        maps = self._as_maps(input.to(self.scale.dtype) if input.dtype in HALF else input)
         one = torch.ones_like(self.scale)
         output = self._restored(
             self._operate(maps, self.bias + self.mean, one, 0 * one, None, "identity"), input
@@ -122,19 +121,17 @@ class FusedAdder(AdaptiveRateModule):
     def extra_repr(self) -> str:
         return f"weight={tuple(self.weight.shape)}, stride={self.stride}, activation={self.activation!r}"
 
-    def _operate(
-        self, maps: Tensor, bias: Any, scale: Any, shift: Any, residual: Any, activation: str
-    ) -> Tensor:
-        tensors = maps, self._filters(), bias, scale, shift, residual
-        return fused_adder_conv.forward(tensors, self._options(activation))
+    def _convolve(self, maps: Tensor, residual: Tensor | None, activation: str) -> Tensor:
+        """The arithmetic, on 4-D maps that need only zero padding. The residual is like the result."""
+        return self._operate(maps, self.bias, self.scale, self.shift, residual, activation)
 
-    def _filters(self) -> Tensor:
-        return (
-            self.weight if self.axes == 2 else self.weight.reshape(self.out_channels, -1, *self.kernel_size)
-        )
+    def _operate(self, maps: Tensor, *arguments: Any) -> Tensor:
+        return self._operator.forward(*self._call(maps, *arguments))
 
-    def _options(self, activation: str) -> tuple[Any, ...]:
-        return (
+    def _call(self, maps: Tensor, bias: Any, scale: Any, shift: Any, residual: Any, activation: str) -> Call:
+        weight: Tensor = self.weight
+        filters = weight if self.axes == 2 else weight.reshape(self.out_channels, -1, *self.kernel_size)
+        options = (
             self.stride,
             self.padding,
             self.dilation,
@@ -143,29 +140,33 @@ class FusedAdder(AdaptiveRateModule):
             backends.chosen(),
             activation,
         )
+        return (maps, filters, bias, scale, shift, residual), options
+
+    def _state(self) -> tuple[Any, ...] | None:
+        """The weight and the other tensors that a call reads, or None if calls must not be repeated."""
+        # The dictionaries, since a module's own attribute lookup costs half a microsecond each time.
+        weight, buffers = self._parameters.get("weight"), self._buffers
+        if type(weight) is not nn.Parameter:
+            return None
+        return weight, buffers["bias"], buffers["scale"], buffers["shift"]
 
     def _repeats_for(self, input: Tensor, residual: Any) -> dict[Any, fused_adder_conv.Repeat] | None:
         """The calls already checked against the present state, or None if this one needs the dispatcher.
 
         At batch 1, checking each call anew would take a small network as long as its arithmetic.
         """
-        ordinary = type(self) is FusedAdder and (residual is None or isinstance(residual, Tensor))
-        if not (ordinary and is_plain((input, residual))):
+        added = residual is None or isinstance(residual, Tensor)
+        if not (added and is_plain((input, residual))) or (state := self._state()) is None:
             return None
-        # The dictionaries, since a module's own attribute lookup costs half a microsecond each time.
-        weight, buffers = self._parameters.get("weight"), self._buffers
-        if type(weight) is not nn.Parameter:
-            return None
-        state: tuple[Any, ...] = weight, buffers["bias"], buffers["scale"], buffers["shift"]
         if torch.is_grad_enabled() and _C._any_requires_grad(input, residual, *state):
             return None
-        # A repeat keeps its storage alive, so no other tensor can take these addresses.
-        places = weight.shape, weight.stride(), *map(Tensor.data_ptr, state)
-        known, repeats = self._repeats
+        places = state[0].shape, state[0].stride(), *map(Tensor.data_ptr, state)
+        known, repeats, _ = self._repeats
         if places != known:
             if not is_plain(state):
                 return None
-            vars(self)["_repeats"] = _, repeats = places, {}
+            # The storage is kept alive, so that no other tensor can take these addresses.
+            vars(self)["_repeats"] = _, repeats, _ = places, {}, [*map(Tensor.detach, state)]
         return repeats
 
     def _through(self, convolve: fused_adder_conv.Repeat, input: Tensor, residual: Any) -> Tensor:
@@ -269,10 +270,24 @@ class MergedAdder(nn.Module):
         if self.fused0.dtype in HALF:
             raise RuntimeError(
                 f"raw adder outputs cannot be {self.fused0.dtype}: they lie far from zero and vary little. "
-                "This layer was called apart from the BatchNorm that fuse merged it with, by code that fuse "
+                "This layer has no BatchNorm, or was called apart from the BatchNorm, by code that fuse "
                 "could not trace or with other arguments. Keep the model in float32 and use torch.autocast"
             )
         return self.fused0.unmerged(input)
+
+
+class LoneAdder(MergedAdder):
+    """Holds a layer that was merged with nothing, so that its raw output is that of `fused0`."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        zeros, axis = layer.weight.new_zeros(len(layer.weight)), 1 if layer.weight.dim() > 2 else -1
+        self.fused0 = FusedAdder(layer, Affine(zeros, torch.ones_like(zeros), zeros, axis), "identity")
+
+    def forward(self, input: Tensor) -> Tensor:
+        layer: Any = self._modules["fused0"]
+        batched = isinstance(input, Tensor) and (input.dim() == layer.axes + 2 or not layer.axes)
+        return layer(input) if batched and layer.dtype not in HALF else super().forward(input)
 
 
 def _as_leaf(module: nn.Module, input: Any, residual: Any) -> Any:

@@ -1,5 +1,6 @@
 """What `quantize` makes of adder layers."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 
 from adderops import backends
 from adderops.backends.reference.quantized import levels
-from adderops.layers.fused_adder import FusedAdder
+from adderops.layers.fused_adder import Call, FusedAdder
 from adderops.ops import quantized
-from adderops.ops.adder_conv import HALF
+
+_STATE = operator.itemgetter("weight_levels", "grid", "bias", "scale", "shift")
 
 
 class QuantizedAdder(FusedAdder):
@@ -24,6 +26,7 @@ class QuantizedAdder(FusedAdder):
 
     weight_levels: Tensor
     grid: Tensor
+    _operator = quantized
 
     @classmethod
     def adopt(cls, layer: FusedAdder, weight_levels: Tensor, grid: Tensor, remainder: Tensor) -> None:
@@ -32,7 +35,7 @@ class QuantizedAdder(FusedAdder):
         layer.register_buffer("weight_levels", weight_levels)
         layer.register_buffer("grid", grid)
         layer.bias = layer.bias - remainder
-        _narrow_state(layer)
+        _settle(layer)
 
     @property
     def step(self) -> float:
@@ -58,28 +61,36 @@ class QuantizedAdder(FusedAdder):
         sums = self._restored(self._operate(self._as_maps(input), None, None, None, None, "identity"), input)
         return sums.squeeze(0) if unbatched else sums
 
-    def unmerged(self, input: Tensor) -> Tensor:
-        return super().unmerged(input.float() if input.dtype in HALF else input)
-
     def extra_repr(self) -> str:
         shape = tuple(self.weight_levels.shape)
         return f"weight_levels={shape}, stride={self.stride}, activation={self.activation!r}"
 
-    def _operate(
-        self, maps: Tensor, bias: Any, scale: Any, shift: Any, residual: Any, activation: str
-    ) -> Tensor:
-        weight: Any = self._buffers["weight_levels"]
+    def _call(self, maps: Tensor, bias: Any, scale: Any, shift: Any, residual: Any, activation: str) -> Call:
+        weight, grid = self._buffers["weight_levels"], self._buffers["grid"]
         options = self.stride, self.padding, self.dilation, self.groups, activation, backends.chosen()
-        return quantized.forward((maps, weight, self._buffers["grid"], bias, scale, shift, residual), options)
+        return (maps, weight, grid, bias, scale, shift, residual), options
+
+    def _state(self) -> tuple[Any, ...]:
+        return _STATE(self._buffers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        _narrow_state(self)
+        _settle(self)
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _settle(self)
 
-def _narrow_state(layer: nn.Module) -> None:
+
+def _settle(layer: nn.Module) -> None:
     """The definition is in float32, whatever the activations' dtype."""
-    for name, buffer in layer._buffers.items():
-        if buffer is not None and buffer.dtype == torch.float64:
-            layer._buffers[name] = buffer.float()
+    buffers: dict[str, Any] = layer._buffers
+    buffers |= {name: each.float() for name, each in buffers.items() if each.dtype == torch.float64}
+    # Loaded, copied or moved in inference mode, the weight counts no changes. Each call would then have to
+    # compare it with its packed form, so a view of its storage that does count them takes its place.
+    if (weight := buffers["weight_levels"]).is_inference():
+        with torch.inference_mode(False):
+            counted = torch.empty(0, dtype=weight.dtype, device=weight.device)
+            place = weight.storage_offset(), weight.shape, weight.stride()
+            buffers["weight_levels"] = counted.set_(weight.untyped_storage(), *place)

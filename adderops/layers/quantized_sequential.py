@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from adderops import backends
 from adderops.backends.cpu.quantized_chain import MAX_ARENA, Chain, Step
 from adderops.layers import fusible
 from adderops.layers.quantized import QuantizedAdder
 from adderops.ops import layout
 from adderops.ops.conv_shapes import output_shape
-from adderops.ops.dispatch import is_plain
 
-_STATE = ("weight_levels", "grid", "bias", "scale", "shift")
 _MAX_SHAPES = 64
 
 
@@ -54,8 +51,9 @@ class QuantizedSequential(nn.Sequential):
     def forward(self, input: Any) -> Any:
         if not self._takes(input):
             return super().forward(input)
-        state: list[Any] = [call.layer._buffers[name] for call in self._calls for name in _STATE]
-        if any(map(Tensor.is_inference, weights := state[:: len(_STATE)])):  # such tensors count no changes
+        states = [call.layer._state() for call in self._calls]
+        state, weights = [each for own in states for each in own], [own[0] for own in states]
+        if any(map(Tensor.is_inference, weights)):  # such tensors count no changes
             return super().forward(input)
         signature = [*map(Tensor.data_ptr, state), *[each._version for each in weights]]
         prepared = _prepared.get(self)
@@ -71,13 +69,8 @@ class QuantizedSequential(nn.Sequential):
 
     def _takes(self, input: Any) -> bool:
         return (
-            isinstance(input, Tensor)
-            and is_plain((input,))
-            and input.is_cpu
-            and input.dtype == torch.float32
-            and not (input.requires_grad and torch.is_grad_enabled())
+            fusible.is_cpu_inference(input)
             and bool(self._calls)
-            and backends.select(None, input.device, input.dtype) == "cpu"
             and all(map(fusible.is_unobserved, self._inside))
             and self._current_outline() == self._outline
         )
@@ -92,7 +85,7 @@ class QuantizedSequential(nn.Sequential):
     def _chain(self, input: Tensor, memory_format: torch.memory_format) -> Chain | None:
         shapes, steps = [tuple(input.shape)], []
         for layer, source, residual in self._calls:
-            state = [getattr(layer, name) for name in _STATE]
+            state = layer._state()
             shapes.append(output_shape(shapes[source], state[0].shape, layer.geometry))
             broadcasts = residual is not None and shapes[residual] != shapes[-1]
             if (

@@ -17,6 +17,7 @@ from adderops.ops import adder_conv, adder_portable, layout
 from adderops.ops.adder_conv import Plan, describe
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
 from adderops.ops.dispatch import Operator
+from adderops.ops.fused_adder_conv import Repeat
 
 _INPUTS = (torch.float32, torch.float64, *adder_conv.HALF)
 
@@ -57,26 +58,47 @@ def plan(described: Sequence[Any], options: tuple[Any, ...]) -> Plan:
 _cached_plan = functools.lru_cache(maxsize=4096)(plan)
 
 
-def _forward(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+def _prepare(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Repeat:
+    """Checks a call, and returns what runs it on any input and residual of the same description."""
     input, weight, grid, bias, scale, shift, residual = tensors
     if input.dtype == torch.float64 and (residual is None or residual.dtype == input.dtype):
-        narrowed = input.float(), *tensors[1:6], None if residual is None else residual.float()
-        output = _forward(tracing, narrowed, options)
-        return output if scale is None else output.double()
+        narrow = _prepare(tracing, (_narrowed(input), *tensors[1:6], _narrowed(residual)), options)
+        dtype = torch.int32 if scale is None else torch.float64
+        return lambda *maps: narrow(*map(_narrowed, maps)).to(dtype)
     described = tuple([None if each is None else describe(each) for each in tensors])
     geometry, shape, strides = (plan if tracing else _cached_plan)(described, options)
-    output = input.new_empty_strided(shape, strides, dtype=torch.int32 if scale is None else None)
+    dtype = torch.int32 if scale is None else input.dtype
     if tracing or not shape[0]:
-        return output
-    if residual is not None and residual.stride() != strides:
-        residual = torch.empty_like(output).copy_(residual)
-    affine = None if scale is None else (bias.contiguous(), scale.contiguous(), shift.contiguous())
+        return lambda input, _: input.new_empty_strided(shape, strides, dtype=dtype)
     kernels: QuantizedKernels = backends.kernels(
         backends.select(options[5], input.device, input.dtype), "quantized"
     )
-    input, weight = layout.dense(input), layout.dense(weight)
-    kernels.forward(input, weight, grid.contiguous(), affine, residual, options[4], geometry, output)
-    return output
+    rearranged = residual is not None and residual.stride() != strides
+
+    def run(input: Tensor, residual: Any) -> Tensor:
+        output = input.new_empty_strided(shape, strides, dtype=dtype)
+        kernels.forward(
+            layout.dense(input),
+            layout.dense(weight),
+            grid.contiguous(),
+            None if scale is None else (bias.contiguous(), scale.contiguous(), shift.contiguous()),
+            torch.empty_like(output).copy_(residual) if rearranged else residual,
+            options[4],
+            geometry,
+            output,
+        )
+        return output
+
+    return run
+
+
+def repeater(tensors: Sequence[Any], options: tuple[Any, ...]) -> Repeat:
+    """`forward` without its checks, for plain tensors that need no gradient."""
+    return _prepare(False, tensors, options)
+
+
+def _narrowed(maps: Tensor | None) -> Any:
+    return None if maps is None else maps.float()
 
 
 def _no_derivative(*_: Any) -> NoReturn:
@@ -102,7 +124,7 @@ def _portable(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
 forward: Operator = Operator(
     "quantized_adder_conv2d(Tensor input, Tensor weight, Tensor grid, Tensor? bias, Tensor? scale, "
     f"Tensor? shift, Tensor? residual, {adder_conv.GEOMETRY}, str activation, str? backend) -> Tensor",
-    compute=_forward,
+    compute=lambda tracing, tensors, options: _prepare(tracing, tensors, options)(tensors[0], tensors[6]),
     backward=_no_derivative,
     saved=0,
     tangent=_no_derivative,

@@ -1,4 +1,4 @@
-"""Runs the batches once, and keeps of each layer's input its range and a uniform sample of its windows."""
+"""Runs the batches once, and keeps of each layer's input its range and two samples of its windows."""
 
 import inspect
 import math
@@ -6,45 +6,66 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from adderops.layers.fused_adder import FusedAdder
 from adderops.layers.rewired import required_arguments
-from adderops.ops.adder_conv import HALF
 
-# A layer's sample is about 2 MB. The fewest windows give a mean to a sixteenth of its spread.
+# A sample is about 2 MB. The fewest windows give a mean to a sixteenth of its spread.
 _SAMPLE_VALUES, _FEWEST_WINDOWS, _MOST_WINDOWS = 1 << 19, 256, 8192
+
+
+class Sample:
+    """The windows that had the greatest keys."""
+
+    def __init__(self) -> None:
+        self.windows = torch.empty(0)  # float32, in the shape of a batch of images that one filter covers
+        self._keys = torch.empty(0, dtype=torch.float32, device="cpu")
+
+    def add(self, layer: FusedAdder, maps: Tensor, keys: Tensor) -> None:
+        """`keys` has an entry for each image, output row and output column."""
+        quota = _SAMPLE_VALUES // (maps.shape[1] * math.prod(layer.kernel_size))
+        quota = min(max(quota, _FEWEST_WINDOWS), _MOST_WINDOWS)
+        held, every = len(self._keys), torch.cat([self._keys, keys.flatten().cpu()])
+        chosen = every.topk(min(quota, len(every)), sorted=False).indices
+        old, new = chosen[chosen < held], chosen[chosen >= held]
+        windows = _windows(layer, maps, *torch.unravel_index((new - held).to(maps.device), keys.shape))
+        self.windows = torch.cat([self.windows[old], windows]) if held else windows
+        self._keys = every[torch.cat([old, new])]
 
 
 class Observation:
     def __init__(self, name: str) -> None:
         self.name = name
         self.low, self.high = math.inf, -math.inf
+        self.count = 0  # of all windows
+        self.typical = Sample()  # uniform
+        self.extreme = Sample()  # for what is too rare for the other, such as small bright objects
         self.weight_was_read = False  # by code outside the layer
-        self.windows = torch.empty(0)  # float32, in the shape of a batch of images that one filter covers
-        self._keys = torch.empty(0, device="cpu")  # random; the windows with the largest are kept
         self._generator = torch.Generator().manual_seed(0)
+        self._centre = 0.0
 
     @property
     def reached(self) -> bool:
-        return self.low <= self.high
+        return self.count > 0
 
     def add(self, layer: FusedAdder, maps: Tensor, output_size: torch.Size) -> None:
-        low, high = (each.item() for each in maps.float().aminmax())
+        lows, highs = maps.amin(1).float(), maps.amax(1).float()
+        low, high = lows.min().item(), highs.max().item()
         if not (math.isfinite(low) and math.isfinite(high)):
             raise ValueError(f"the input of {self.name} holds NaN or infinity, so it has no range")
         self.low, self.high = min(self.low, low), max(self.high, high)
-        quota = _SAMPLE_VALUES // (maps.shape[1] * math.prod(layer.kernel_size))
-        quota = min(max(quota, _FEWEST_WINDOWS), _MOST_WINDOWS)
-        held, shape = len(self._keys), (len(maps), *output_size)
-        fresh = torch.rand(math.prod(shape), generator=self._generator, dtype=torch.float32, device="cpu")
-        keys = torch.cat([self._keys, fresh])
-        chosen = keys.topk(min(quota, len(keys)), sorted=False).indices
-        old, new = chosen[chosen < held], chosen[chosen >= held]
-        windows = _windows(layer, maps, *torch.unravel_index((new - held).to(maps.device), shape))
-        self.windows = torch.cat([self.windows[old], windows]) if held else windows
-        self._keys = keys[torch.cat([old, new])]
+        shape = len(maps), *output_size
+        keys = torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+        self.typical.add(layer, maps, keys)
+        if not self.reached:
+            self._centre = self.typical.windows.mean().item()
+        self.count += keys.numel()
+        top, left, bottom, right = layer.padding
+        far = F.pad(torch.maximum(highs - self._centre, self._centre - lows), (left, right, top, bottom))
+        self.extreme.add(layer, maps, F.max_pool2d(far, layer.kernel_size, layer.stride, 0, layer.dilation))
 
 
 def _windows(layer: FusedAdder, maps: Tensor, sample: Tensor, *place: Tensor) -> Tensor:
@@ -67,12 +88,12 @@ class _Observed(FusedAdder):
         self.observation.weight_was_read |= name == "weight"
         return super().__getattr__(name)
 
-    def unmerged(self, input: Tensor) -> Tensor:
-        return super().unmerged(input.to(self.scale.dtype) if input.dtype in HALF else input)
+    def _state(self) -> None:
+        return None
 
-    def _operate(self, maps: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _operate(self, maps: Tensor, *arguments: Any) -> Tensor:
         read_before = self.observation.weight_was_read
-        output = super()._operate(maps, *args, **kwargs)
+        output = super()._operate(maps, *arguments)
         self.observation.weight_was_read = read_before
         if output.numel():
             self.observation.add(self, maps, output.shape[2:])

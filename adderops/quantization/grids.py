@@ -18,11 +18,16 @@ from adderops.layers.fused_adder import FusedAdder
 from adderops.ops import quantized
 from adderops.quantization.calibration import Observation
 
-_SHRINK, _MOST_SHRINKS = 0.85, 24
+# How the ranges shrink, and how often: from all that was seen to the typical windows', and on from there.
+_OUTER, _INNER = (0.7, 6), (0.85, 24)
 # A wider range serves unseen inputs better, so it wins unless its squared error is this much larger.
 _TOLERATED = 1.1
 _HOPELESS = 2.0  # times the least error so far, which ends the search
 _MAX_GAIN = 1e30
+# The share of the outputs' variance that rare values may cost the others, lest one glitch spoil a layer.
+_RARE_WORTH = 0.05
+# A large layer is judged by some of its filters: at least this many, with at least this many weights.
+_JUDGED_FILTERS, _JUDGED_WEIGHTS = 64, 1 << 18
 
 
 class Fit(NamedTuple):
@@ -33,38 +38,74 @@ class Fit(NamedTuple):
 
 def fit(name: str, layer: FusedAdder, seen: Observation, bits: int) -> Fit:
     weight = layer.weight.detach().float().reshape(layer.out_channels, -1, *layer.kernel_size)
-    exact = -adder_conv2d(seen.windows, weight, groups=layer.groups).flatten(1)
-    if not exact.isfinite().all():
+    typical = _Distances(seen.typical.windows, weight, layer.groups)
+    if not typical.exact.isfinite().all():
         raise ValueError(f"{name} cannot be quantized: its weight or its output holds NaN or infinity")
-    options = (1, 1), (0, 0, 0, 0), (1, 1), layer.groups, "identity", backends.chosen()
-    tried: list[tuple[float, Tensor, Tensor]] = []
-    for low, high in _ranges(seen, weight, padded=any(layer.padding)):
-        grid = _grid(low, high, bits).to(weight.device)
-        sums = quantized.forward((seen.windows, levels(weight, grid).byte(), grid, *[None] * 4), options)
-        lost = exact - sums.flatten(1) / grid[0]
-        remainder = lost.mean(0)
-        error = ((lost - remainder) * layer.scale).square().mean().item()
-        tried.append((error, grid, remainder))
-        if error > _HOPELESS * (least := min(each[0] for each in tried)):
-            break
-    _, grid, remainder = next((each for each in tried if each[0] <= _TOLERATED * least), tried[0])
+    grid = _best_grid(layer, seen, weight, bits)
     # The weight's strides decide the output's layout, even where it has one channel and either would do.
     like = layer.weight if layer.axes == 2 else weight
-    return Fit(torch.empty_like(like, dtype=torch.uint8).copy_(levels(weight, grid)), grid, remainder)
+    weight_levels = torch.empty_like(like, dtype=torch.uint8).copy_(levels(weight, grid))
+    return Fit(weight_levels, grid, typical.lost(weight_levels, grid).mean(0))
+
+
+class _Distances:
+    """From each window to each filter."""
+
+    def __init__(self, windows: Tensor, weight: Tensor, groups: int) -> None:
+        self._windows, self._groups = windows, groups
+        self.exact = -adder_conv2d(windows, weight, groups=groups).flatten(1)
+
+    def lost(self, weight_levels: Tensor, grid: Tensor) -> Tensor:
+        options = (1, 1), (0, 0, 0, 0), (1, 1), self._groups, "identity", backends.chosen()
+        sums = quantized.forward((self._windows, weight_levels, grid, *[None] * 4), options)
+        return self.exact - sums.flatten(1) / grid[0]
+
+
+def _best_grid(layer: FusedAdder, seen: Observation, weight: Tensor, bits: int) -> Tensor:
+    ranges = _ranges(seen, weight, padded=any(layer.padding))
+    every = max(1, min(len(weight) // _JUDGED_FILTERS, weight.numel() // _JUDGED_WEIGHTS))
+    judged = slice(None, None, every if layer.groups == 1 else 1)
+    weight, scale = weight[judged], layer.scale[judged]
+    typical, extreme = (
+        _Distances(each.windows, weight, layer.groups) for each in (seen.typical, seen.extreme)
+    )
+
+    def power(values: Tensor, mean: Tensor) -> float:
+        return ((values - mean) * scale).square().mean().item()
+
+    rarity, worth = len(extreme.exact) / seen.count, _RARE_WORTH * power(typical.exact, typical.exact.mean(0))
+    tried: list[tuple[float, Tensor]] = []
+    for low, high in ranges:
+        grid = _grid(low, high, bits).to(weight.device)
+        weight_levels = levels(weight, grid).byte()
+        lost = typical.lost(weight_levels, grid)
+        rare = rarity * power(extreme.lost(weight_levels, grid), lost.mean(0))
+        error = power(lost, lost.mean(0)) + (min(rare, worth) if worth else rare)
+        tried.append((error, grid))
+        if error > _HOPELESS * (least := min(each for each, _ in tried)):
+            break
+    return next((grid for error, grid in tried if error <= _TOLERATED * least), tried[0][1])
 
 
 def _ranges(seen: Observation, weight: Tensor, padded: bool) -> Iterator[tuple[float, float]]:
-    """All that was seen, then the sample's range, and ever less of that."""
+    """All that was seen, and ever less of it."""
     if seen.low == seen.high:  # the batches say nothing, but trained weights lie around their inputs
         extent = max(weight.abs().max().item(), abs(seen.low)) or 1
         yield -extent, extent
         return
-    yield (min(seen.low, 0), max(seen.high, 0)) if padded else (seen.low, seen.high)
-    low, high = (each.item() for each in seen.windows.aminmax())
-    low, high = (min(low, 0), max(high, 0)) if padded else (low, high)
-    centre = 0 if low <= 0 <= high else seen.windows.mean().item()
-    for count in range(_MOST_SHRINKS if low < high else 0):
-        yield centre + (low - centre) * _SHRINK**count, centre + (high - centre) * _SHRINK**count
+    ends = (seen.low, seen.high), [each.item() for each in seen.typical.windows.aminmax()]
+    outer, inner = ((min(low, 0), max(high, 0)) if padded else (low, high) for low, high in ends)
+    centre = 0 if inner[0] <= 0 <= inner[1] else seen.typical.windows.mean().item()
+
+    def shrunk(ends: tuple[float, float], factor: float, times: int) -> list[tuple[float, float]]:
+        low, high = (each - centre for each in ends)
+        return [(centre + low * factor**count, centre + high * factor**count) for count in range(times)]
+
+    for low, high in shrunk(outer, *_OUTER):
+        if (wider := (min(low, inner[0]), max(high, inner[1]))) != inner:
+            yield wider
+    if inner[0] < inner[1]:
+        yield from shrunk(inner, *_INNER)
 
 
 def _grid(low: float, high: float, bits: int) -> Tensor:

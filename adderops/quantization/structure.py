@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import fx, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from adderops.fusion import settling, tracing
 from adderops.layers import fusible, rewired
 from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLinear
-from adderops.layers.fused_adder import Affine, FusedAdder, MergedAdder
+from adderops.layers.fused_adder import LoneAdder
 from adderops.layers.quantized import QuantizedAdder
 from adderops.layers.quantized_sequential import Call, QuantizedSequential
 from adderops.rewriting import rewrite
@@ -36,10 +35,7 @@ def _fused_alone(_: str, layer: Any) -> nn.Module | None:
             if isinstance(hook, settling.REPARAMETRIZING)
             else layer._forward_pre_hooks
         )[key]
-    plain = settling.settled(layer)
-    zeros = plain.weight.new_zeros(len(plain.weight))
-    holder = MergedAdder(plain)
-    holder.fused0 = FusedAdder(plain, Affine(zeros, torch.ones_like(zeros), zeros), "identity")
+    holder = LoneAdder(settling.settled(layer))
     vars(holder).update(hooks)
     return holder
 
