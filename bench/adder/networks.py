@@ -15,6 +15,8 @@ import adderops
 from adderops import checkpoint, checkpoint_format
 from adderops.training import datasets, inputs
 from bench.ghost_baselines import calibrated
+from bench.records import Row
+from bench.session import least
 
 _IMAGES = 256  # enough for any batch, and to calibrate on
 
@@ -60,6 +62,11 @@ def folded(model: nn.Module) -> nn.Module:
             node.op, node.target = "call_method", "add_"
     traced.recompile()
     return traced
+
+
+def best(row: Row, name: str) -> float:
+    """The least time among the contenders whose first word is `name`."""
+    return least(row.time(each) for each in row.results if each.split()[0] == name)
 
 
 def _images(data: str, statistics: inputs.Statistics, size: int) -> tuple[Tensor, Tensor]:

@@ -16,10 +16,9 @@ from torch import nn
 import adderops
 from bench import ghost_baselines as baselines
 from bench.adder.contenders import our_backends
-from bench.adder.networks import Network, folded, networks
+from bench.adder.networks import Network, best, folded, networks
 from bench.adder.shapes import LAYOUTS
-from bench.records import Row
-from bench.session import Contender, Session, least
+from bench.session import Contender, Session
 from bench.timing import Call, Context
 
 _INFERENCE, _TRAINING = "Inference", "Training step"
@@ -57,7 +56,7 @@ def run(session: Session) -> None:
             row = session.measure(table, case, _contenders(table, network, batch), seconds=0.6)
             for name, form in _FORMS[table].items():
                 goal = form.goals.get(device.type) if index == 0 else None
-                ratio = _best(row, name) / _best(row, "conv")
+                ratio = best(row, name) / best(row, "conv")
                 session.target(f"{table}, {case}: {name} over the conv twin's time", ratio, at_most=goal)
         if session.quick:
             break
@@ -109,7 +108,3 @@ def _step(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> Call:
         optimizer.zero_grad()
 
     return step
-
-
-def _best(row: Row, name: str) -> float:
-    return least(row.time(each) for each in row.results if each.split()[0] == name)
