@@ -70,7 +70,8 @@ struct Pool {
             down = greater(down, stride == 1 ? load(at)
                                              : shuffle(load(at), load(at + L), [](int i) { return 2 * i; }));
           const auto near = [](int64_t value) { return int32_t(std::clamp<int64_t>(value, 0, 2 * L)); };
-          most = (steps >= near(-column)) & (steps < near(pitch - column)) ? greater(most, down) : most;
+          const auto inside = (steps >= near(-column)) & (steps < near(pitch - column));
+          most = inside ? greater(most, down) : most;
         }
       store_first(to + (plane * output.size[0] + y) * width + x, most, lanes);
     }
