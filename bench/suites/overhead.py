@@ -104,7 +104,8 @@ def run(session: Session) -> None:
         for case, calls in _cases(session.device).items():
             if session.wants(case):
                 row = session.measure(table, case, {key: contender(*call) for key, call in calls.items()})
-                row.facts.update({"ours / torch": ratio for ratio in ratios([row], "ours", "torch")})
+                for ratio in ratios([row], "ours", "torch"):
+                    row.facts["ours / torch"] = ratio
         rows = [row for row in session.rows if row.table == table and row.case.startswith("Conv")]
         session.target(
             f"{table}: time over a convolution's", greatest(ratios(rows, "ours", "torch")), at_most=limit
