@@ -18,6 +18,7 @@ def parse():
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--shard", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "SHARDS"))
     parser.add_argument("--fast", action="store_true", help="use adderops/lib, without sanitizers")
+    parser.add_argument("--starve", action="store_true", help="also fail each allocation of a call in turn")
     parser.add_argument("--sets", nargs="+", choices=IN_PROCESS, default=IN_PROCESS, help="instruction sets")
     parser.add_argument("--only", nargs="+", choices=families, default=families, help="skip other families")
     return parser.parse_args()
@@ -36,9 +37,10 @@ def main():
             libraries.add(library)
             counts[trial.family] += 1
             try:
-                trial.run(library)
+                trial.run(library, options.starve)
             except Exception as error:
-                again = f"1 --seed {seed} --sets {trial.instruction_set}{' --fast' * options.fast}"
+                again = f"1 --seed {seed} --sets {trial.instruction_set}"
+                again += " --fast" * options.fast + " --starve" * options.starve
                 report = str(error) if isinstance(error, AssertionError) else traceback.format_exc()
                 print(f"FAILED {trial}\n{report}\nAlone: python {sys.argv[0]} {again}\n", flush=True)
                 if (failures := failures + 1) == MAX_FAILURES:
@@ -47,7 +49,10 @@ def main():
         library.close()  # which reports leaks
     families = ", ".join(f"{count} {family}" for family, count in counts.most_common())
     calls = sum(library.calls for library in libraries)
-    print(f"{counts.total()} geometries ({families}), {calls} kernel calls, {failures} failures")
+    starved = (
+        f", {sum(library.failed_allocations for library in libraries)} allocations refused" * options.starve
+    )
+    print(f"{counts.total()} geometries ({families}), {calls} kernel calls{starved}, {failures} failures")
     return bool(failures)
 
 

@@ -13,7 +13,8 @@ include_directories(${csrc})
 add_compile_options(-Wall -Wextra)
 
 find_package(Threads REQUIRED)
-add_executable(runner runner.cpp)
+add_executable(runner runner.cpp allocations.cpp)
+set_target_properties(runner PROPERTIES ENABLE_EXPORTS ON) # its operator new serves the libraries
 target_link_libraries(runner PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(probe MODULE probe.cpp)

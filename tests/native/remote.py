@@ -22,13 +22,18 @@ class RemoteLibrary:
         self._command = [str(word) for word in command]
         self._process = None
         self.threads = None  # overrides the runtime's
-        self.calls = 0
+        self.starves = False  # whether each call first has each of its allocations fail in turn
+        self.calls = self.failed_allocations = 0
 
     def call(self, entry, params, tensors, runtime):
         self.calls += 1
         threads = self.threads or runtime.threads
         blocks, places = _blocks(tensors)
-        request = [_string(entry.encode()), _string(bytes(params)), _numbers(threads, len(blocks))]
+        request = [
+            _string(entry.encode()),
+            _string(bytes(params)),
+            _numbers(threads, self.starves, len(blocks)),
+        ]
         for begin, end in blocks:
             request += [_numbers(begin % 16, end - begin), _memory(begin, end)]
         request += [_numbers(len(places)), *(_numbers(*place) for place in places)]
@@ -38,6 +43,7 @@ class RemoteLibrary:
             self._process.stdin.writelines(request)
             self._process.stdin.flush()
             error = self._read(*struct.unpack("q", self._read(8)))
+            self.failed_allocations += struct.unpack("q", self._read(8))[0]
             for begin, end in blocks:
                 memory, content = _memory(begin, end), self._read(end - begin)
                 if content != memory.tobytes():  # an input may be mapped read-only

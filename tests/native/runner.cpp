@@ -1,8 +1,9 @@
 // Serves calls to one native library over stdin and stdout. remote.py is the other end.
 //
 // Numbers are int64, and a string is its length and then its bytes.
-//   request: entry, params, threads, block count, {misalignment, bytes}..., tensor count, {block, offset}...
-//   reply:   error (empty on success), the bytes of every block
+//   request: entry, params, threads, starve, block count, {misalignment, bytes}..., tensor count,
+//            {block, offset}...
+//   reply:   error (empty on success), failed allocations, the bytes of every block
 // A block is the memory of tensors that overlap; a null tensor has block -1.
 #include <dlfcn.h>
 #include <unistd.h>
@@ -17,6 +18,7 @@
 #include <vector>
 
 #include "adderops.h"
+#include "allocations.h"
 #include "guarded_memory.h"
 
 namespace {
@@ -49,16 +51,49 @@ int64_t threads;
 int32_t parallel_for(int64_t begin, int64_t end, int64_t grain, adderops_range_fn body, void *context) {
   const int64_t chunk = std::max({grain, (end - begin + threads - 1) / threads, int64_t{1}});
   std::vector<std::jthread> workers;
-  for (int64_t first = begin + chunk; first < end; first += chunk)
+  for (int64_t first = begin + chunk; first < end; first += chunk) {
+    const allocations::Exempt own;
     workers.emplace_back(body, first, std::min(end, first + chunk), context);
+  }
   if (begin < end)
     body(begin, std::min(end, begin + chunk), context);
   return 0;
 }
 
+// Fails each allocation of a call in turn, and returns how many there were. The call must report that, and
+// then give its usual bits. Each round has a new thread, which has no scratch memory yet.
+template <class Call> int64_t starve(const std::vector<std::span<char>> &blocks, const Call &call) {
+  const auto contents = [&] {
+    std::vector<std::vector<char>> copies;
+    for (const std::span<char> block : blocks)
+      copies.emplace_back(block.begin(), block.end());
+    return copies;
+  };
+  const auto before = contents();
+  const auto call_afresh = [&] {
+    for (size_t i = 0; i < blocks.size(); ++i)
+      std::ranges::copy(before[i], blocks[i].begin());
+    return call();
+  };
+  call();
+  const auto usual = contents();
+  int64_t rounds = 0;
+  for (bool failed = true; failed; rounds += failed)
+    std::jthread([&] {
+      allocations::fail_after(rounds);
+      const char *error = call_afresh();
+      if ((failed = allocations::stop_failing()) && !error)
+        fail("a failed allocation was not reported");
+      if (call_afresh() || contents() != usual)
+        fail("the call after a failed allocation went wrong");
+    }).join();
+  return rounds;
+}
+
 void serve(void *library, std::FILE *replies) {
   const std::vector<char> name = receive_string(), params = receive_string();
   threads = receive_number();
+  const bool starves = receive_number();
   static std::deque<GuardedMemory> memory; // kept between calls, which spares them the page faults
   std::vector<std::span<char>> blocks(receive_number());
   memory.resize(std::max(memory.size(), blocks.size()));
@@ -76,7 +111,9 @@ void serve(void *library, std::FILE *replies) {
   using Entry = const char *(const void *, const void *, const adderops_runtime *);
   const auto entry = reinterpret_cast<Entry *>(dlsym(library, std::string(name.data(), name.size()).c_str()));
   const adderops_runtime runtime{parallel_for, threads, 0, nullptr};
-  const char *error = entry ? entry(params.data(), tensors.data(), &runtime) : dlerror();
+  const auto call = [&] { return entry ? entry(params.data(), tensors.data(), &runtime) : dlerror(); };
+  const int64_t starved = starves ? starve(blocks, call) : 0;
+  const char *error = call();
   for (size_t i = 0; i < blocks.size(); ++i)
     if (!memory[i].guards_are_intact())
       fail("a guard zone was overwritten");
@@ -84,6 +121,7 @@ void serve(void *library, std::FILE *replies) {
   const int64_t length = error ? std::strlen(error) : 0;
   std::fwrite(&length, sizeof length, 1, replies);
   std::fputs(error ? error : "", replies);
+  std::fwrite(&starved, sizeof starved, 1, replies);
   for (const std::span<char> block : blocks)
     std::fwrite(block.data(), 1, block.size(), replies);
   std::fflush(replies);

@@ -1,9 +1,13 @@
-"""Random adder layers: plain, fused and quantized, and distances."""
+"""Random adder layers: plain, fused and quantized, alone and chained, and distances."""
 
+import itertools
 import math
+import warnings
 
 import torch
+from torch import nn
 
+import adderops
 import formula
 import fused_suite
 import quantized_suite
@@ -177,3 +181,41 @@ def quantized(draw):
     vectors = [draw.place(each, torch.float32) for each in vectors]
     output = quantized_suite.run(case, "cpu", input, weight, grid, vectors, residual, activation)
     _check_epilogue(output, sums, sums, vectors, residual, activation, 1e-6)
+
+
+class _Shortcut(nn.Sequential):
+    def forward(self, x):
+        return (super().forward(x) + x).relu()
+
+
+def network(draw):
+    """Quantized layers that run as one native call give the bits that they give one by one."""
+    widths = [draw.size(40) for _ in range(draw.randint(3, 4))]
+    cost = 9 * max(widths) ** 2
+    batch, *size = draw.fitted(
+        (draw.size(40), draw.size(40), draw.size(40)), lambda *n: math.prod(n) * cost / 8
+    )
+    draw.note(widths=widths, batch=batch, size=size)
+
+    def layer(inputs, outputs, stride):
+        side, groups = draw.choice((1, 3)), draw.choice((1, math.gcd(inputs, outputs)))
+        conv = adderops.AdderConv2d(inputs, outputs, side, stride, side // 2, groups=groups, bias=False)
+        batch_norm, window = nn.BatchNorm2d(outputs), conv.weight[0].numel()
+        conv.weight.copy_(draw.normal(*conv.weight.shape))
+        batch_norm.running_mean.fill_(-1.2 * window), batch_norm.running_var.fill_(window)
+        return conv, batch_norm
+
+    with torch.no_grad():
+        model = nn.Sequential()
+        for inputs, outputs in itertools.pairwise(widths):
+            model.extend((*layer(inputs, outputs, draw.choice((1, 1, 2))), nn.ReLU()))
+            if draw.chance(0.4):
+                model.append(_Shortcut(*layer(outputs, outputs, 1)))
+        calibration = draw.normal(2, widths[0], 6, 6).float()
+        with warnings.catch_warnings(action="ignore"):  # of layers with a constant input
+            model = adderops.quantize(nn.Sequential(model).eval(), [calibration])
+        x = draw.place(draw.normal(batch, widths[0], *size), torch.float32)
+        with nn.modules.module.register_module_forward_hook(lambda *_: None):
+            wanted = model(x)
+        for _ in range(2):  # the first call may only plan the chain
+            compare("output", model(x), wanted.double(), 0)

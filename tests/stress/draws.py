@@ -13,6 +13,8 @@ LEAST_WORK, MOST_WORK, TAIL = 3e4, 2e8, 0.75
 # Drawing, carrying and comparing an element takes about as long as this many terms.
 ELEMENT_WORK = 20
 
+# The largest stride, dilation and padding of a form.
+FARTHEST = {"free": 5, "far": 3000, "vast": 2**31 - 1}
 NON_FINITE = (math.nan, math.inf, -math.inf)
 
 
@@ -25,6 +27,7 @@ class Draw(random.Random):
     def __init__(self, seed, most_work=MOST_WORK):
         super().__init__(seed)
         self.work = min(LEAST_WORK * self.paretovariate(TAIL), most_work)
+        self.may_be_large = most_work >= MOST_WORK
         self.notes = {}  # what a failure reports
         self._placed = []
 
@@ -115,7 +118,7 @@ def convolution(draw):
         "narrow": lambda: (draw.size(100, 2), draw.size(8), draw.size(8)),
         "grouped": lambda: (draw.size(6, 2), draw.size(70, 4), draw.size(70, 4)),
     }[channels]()
-    form = draw.pick("form", *["usual"] * 4, "pointwise", "free", "free", "far", "signal", "whole")
+    form = draw.pick("form", *["usual"] * 5, "pointwise", "free", "free", "far", "vast", "signal", "whole")
     size = [draw.size(80, 2), draw.size(200, 2)]
     if form in ("usual", "pointwise"):
         side = 1 if form == "pointwise" else draw.choice((3, 3, 3, 3, 5, 5, 7, 2))
@@ -130,7 +133,7 @@ def convolution(draw):
         if draw.chance(0.2):
             size.reverse(), axes.reverse()
     else:
-        axes = [_axis(draw, draw.choice((4, 7, 18)), 5 if form == "free" else 3000) for _ in range(2)]
+        axes = [_axis(draw, draw.choice((4, 7, 18)), FARTHEST[form]) for _ in range(2)]
         size = [draw.size(60), draw.size(60)]
 
     def case(batch, height, width, groups, inputs, outputs):
@@ -163,7 +166,8 @@ def _axis(draw, kernel, far):
     """A kernel size, stride, padding and dilation."""
     kernel, stride, dilation = draw.size(kernel), *(draw.size(draw.choice((1, 3, far))) for _ in range(2))
     same = dilation * (kernel - 1) // 2
-    return kernel, stride, draw.choice((0, same, same, same + draw.size(3 * stride), draw.size(4))), dilation
+    padding = draw.choice((0, same, same, same + draw.size(3 * stride), draw.size(4)))
+    return kernel, stride, min(padding, FARTHEST["vast"]), dilation
 
 
 def operands(draw, input_shape, weight_shape, dtype):

@@ -16,6 +16,7 @@ from stress.exact import compare, norm
 
 # In terms of an adder layer: an element's trip through a formula of torch's operators, and a multiply-add.
 ELEMENT_WORK, PRODUCT_WORK = 25, 0.2
+STREAMED_BYTES = 16 << 20
 KINKS = {"relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
 LAYERS = {"identity": None, "relu": nn.ReLU, "relu6": nn.ReLU6, "silu": nn.SiLU, "hardswish": nn.Hardswish}
 
@@ -31,6 +32,26 @@ def _maps(draw, cost, channels=300):
     shape = tuple(draw.fitted(sizes, lambda n, c, h, w: n * h * w * cost(c)))
     draw.note(shape=shape)
     return shape
+
+
+def _copies(draw, output, dtype):
+    """Mostly 1, but now and then enough copies of a batch that its result is streamed past the caches."""
+    size = math.prod(output) * max(4, dtype.itemsize)
+    streams = draw.chance(0.03) and size > 16 << 10 and draw.may_be_large
+    return draw.pick("copies", STREAMED_BYTES // size + 1 if streams else 1)
+
+
+def _placed(draw, maps, copies, dtype=None):
+    return None if maps is None else draw.place(maps.repeat(copies, 1, 1, 1), dtype)
+
+
+def _worst_copy(maps, wanted):
+    """For each element, the copy that lies farthest from the formula."""
+    if len(maps) == len(wanted):
+        return maps
+    copies = maps.unflatten(0, (-1, len(wanted)))
+    low, high = copies.amin(0), copies.amax(0)
+    return low.where(wanted - low > high - wanted, high)
 
 
 def _kernel(draw):
@@ -78,8 +99,16 @@ def operator(draw):
         tensors[0].view(-1)[::2] *= torch.finfo(case.dtype).tiny / 8
     elif kind == "nan":
         draw.spoil(tensors[0], (math.nan,))
-    tensors = [draw.place(each) if isinstance(each, torch.Tensor) else each for each in tensors]
-    found, wanted = ghost_suite.run(case, "cpu", tensors), ghost_suite.expected(case, tensors)
+    copies, placed = _copies(draw, case.output_shape, case.dtype), list(tensors)
+    for index, each in enumerate(tensors):
+        if isinstance(each, torch.Tensor):
+            placed[index] = _placed(draw, each, copies) if index in (0, 2, 15) else draw.place(each)
+    found, wanted = ghost_suite.run(case, "cpu", placed), ghost_suite.expected(case, tensors)
+    for name, value in wanted.items():
+        if name in ("output", "input grad", "residual grad"):
+            found[name] = _worst_copy(found[name], value)
+        elif name.endswith("grad"):
+            found[name] = found[name] / copies
     if kind == "nan":
         wanted = {name: value for name, value in wanted.items() if not name.endswith("grad")}
     try:
@@ -99,7 +128,8 @@ def _compare_operator(case, tensors, found, wanted, rounded):
         if name.endswith("mean"):
             terms = norm(wanted[name.replace("mean", "var")].sqrt().nan_to_num())
         elif gradient:
-            terms = norm(tensors[-1]) * (0.05 if name == "input grad" else 1)
+            factor = {"input grad": 0.05, "weight grad": 1 + abs(tensors[0].double().mean().item())}
+            terms = norm(tensors[-1]) * factor.get(name, 1)
         tolerance = _tolerance(case.dtype, gradient)
         floor = tolerance * terms + rounded.get(name, 0) + 1e-37
         compare(name, found[name], value, tolerance, floor=floor)
@@ -210,8 +240,12 @@ def module(draw):
     layer = adderops.GhostModule(
         shape[1], channels, 1, ratio, side, 1, LAYERS[activation], dtype=dtype
     ).eval()
-    residual = draw.place(draw.normal(shape[0], channels, *shape[2:]), dtype) if draw.chance(0.4) else None
-    x = draw.place(draw.normal(*shape), dtype)
+    output_shape = shape[0], channels, *shape[2:]
+    residual = draw.normal(*output_shape).to(dtype) if draw.chance(0.4) else None
+    x, copies = (
+        draw.normal(*shape).to(dtype),
+        _copies(draw, output_shape, dtype) if shape[1] <= channels else 1,
+    )
     with torch.no_grad():
         weights, norms = [], []
         for conv, batch_norm, *_ in (layer.primary_conv, layer.cheap_operation):
@@ -224,7 +258,8 @@ def module(draw):
             norms.append((*(each.double() for each in fields), batch_norm.eps, False))
         primary = _convolve(x.double(), weights[0], 1)
         wanted = ghost_formula.ghost(primary, weights[1], residual, *norms, channels, 1, True, activation)[0]
-        _compare_network(layer(x, residual), wanted, dtype)
+        output = layer(_placed(draw, x, copies), _placed(draw, residual, copies))
+        _compare_network(_worst_copy(output, wanted), wanted, dtype)
 
 
 def _steps(draw, channels):
@@ -290,7 +325,7 @@ def _run_step(step, x, other, conv, first_bias, taps, second_bias):
 
 def program(draw):
     """What `fuse` makes of a Ghost network."""
-    channels, dtype = draw.size(100), draw.dtype(False)
+    channels, dtype = draw.choice((3, draw.size(100), draw.size(100))), draw.dtype(False)
     fused = Program(channels, _steps(draw, channels))
     pixel = ELEMENT_WORK * sum(fused.channels) / 3 + PRODUCT_WORK * fused.sizes[0]
     batch, _, *size = _maps(draw, lambda _: pixel, 1)

@@ -14,10 +14,11 @@ from stress.draws import MOST_WORK, Draw
 
 # Each family's share of the seeds.
 FAMILIES = {
-    adder.plain: 42,
+    adder.plain: 41.6,
     adder.fused: 16,
     adder.distance: 5,
     adder.quantized: 12,
+    adder.network: 0.4,
     ghost.operator: 12,
     ghost.module: 3,
     ghost.program: 3,
@@ -62,10 +63,11 @@ class Trial:
         self.threads = draw.choice((1, 2, draw.randint(1, 16), draw.randint(1, 16)))
         draw.layouts()
 
-    def run(self, library):
+    def run(self, library, starve=False):
         with pytest.MonkeyPatch.context() as patch, adderops.use_backend("cpu"):
             patch.setattr(cpu, "library", lambda: library)
             patch.setattr(library, "threads", self.threads)
+            patch.setattr(library, "starves", starve)
             self._run(self._draw)
         self._draw.check_operands_unchanged()
 
