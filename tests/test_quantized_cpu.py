@@ -17,7 +17,9 @@ from test_cpu_backend import POINTWISE, device, threads  # noqa: F401
 TILED = {
     "image-tiles": Case(41, 4, 9, (3, 3)),
     "row-tiles": Case(1, 40, 3, (100, 33), (3, 1), padding=(1, 0)),
-    "column-tiles": Case(1, 150, 2, (2, 601), (2, 3), (1, 2)),
+    "column-tiles": Case(1, 450, 2, (2, 601), (2, 3), (1, 2)),
+    "rows-and-columns": Case(2, 200, 2, (11, 300), (3, 1), padding=(1, 0)),
+    "shared-filters": Case(1, 2, 74, (20, 31), (2, 2), groups=2),
     "shared-panels": Case(1, 300, 200, (2, 2)),
     "many-chunks": Case(2, 1203, 5, (2, 2), (2, 2)),
     "bundles": Case(2, 21, 14, (6, 6), groups=7),
@@ -32,6 +34,7 @@ TILED = {
     "signal": Case(1, 1, 2, (1, 9000), (1, 15), padding=(0, 7)),
     "pointwise-column": Case(2, 3, 2, (70, 1), **POINTWISE),
     "far-dilation": Case(2, 3, 4, (9, 9), dilation=(40, 300), padding=(40, 300)),
+    "unread-rows": Case(2, 9, 4, (30, 30), stride=(4, 3), dilation=(2, 3)),
     "far-stride": Case(2, 19, 4, (9, 30), stride=(4, 7), **POINTWISE),
 }
 

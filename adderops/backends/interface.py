@@ -63,8 +63,17 @@ class AdderConvKernels(Protocol):
     ) -> None: ...
 
 
+# Takes the input, the residual and the tensor to fill.
+FusedLaunch = Callable[[Tensor, Tensor | None, Tensor], None]
+
+
 class FusedAdderConvKernels(Protocol):
-    """A backend's optional `fused_adder_conv` module. Without one, `fused_composition` stands in."""
+    """A backend's optional `fused_adder_conv` module. Without one, `fused_composition` stands in.
+
+    It may also have `bind(state, layouts, dtype, activation, geometry)`, for calls that repeat. Given the
+    tensors from the weight to the shift, the layouts of the input, weight and output, and the input's dtype,
+    it returns None or a `FusedLaunch`, which sees later writes to those tensors.
+    """
 
     def forward(
         self,

@@ -26,6 +26,8 @@ MAX_ZERO_POINT = 2**22 - 256
 
 
 class QuantizedKernels(Protocol):
+    """It may also have `bind`, as `FusedAdderConvKernels` may."""
+
     def forward(
         self,
         input: Tensor,

@@ -17,6 +17,7 @@ from adderops.ops import fused_adder_conv
 from adderops.ops.adder_conv import HALF
 from adderops.ops.arguments import sign_gradients
 from adderops.ops.dispatch import is_plain
+from adderops.ops.fused_calls import Repeat
 
 # The ways to write a residual's addition. They differ in the sum's dtype and layout.
 ADDITIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
@@ -150,7 +151,7 @@ class FusedAdder(AdaptiveRateModule):
             return None
         return weight, buffers["bias"], buffers["scale"], buffers["shift"]
 
-    def _repeats_for(self, input: Tensor, residual: Any) -> dict[Any, fused_adder_conv.Repeat] | None:
+    def _repeats_for(self, input: Tensor, residual: Any) -> dict[Any, Repeat] | None:
         """The calls already checked against the present state, or None if this one needs the dispatcher.
 
         At batch 1, checking each call anew would take a small network as long as its arithmetic.
@@ -169,7 +170,7 @@ class FusedAdder(AdaptiveRateModule):
             vars(self)["_repeats"] = _, repeats, _ = places, {}, [*map(Tensor.detach, state)]
         return repeats
 
-    def _through(self, convolve: fused_adder_conv.Repeat, input: Tensor, residual: Any) -> Tensor:
+    def _through(self, convolve: Repeat, input: Tensor, residual: Any) -> Tensor:
         if self.axes == 2 and self.padding_mode == "zeros":
             output = convolve(input, residual)
         else:

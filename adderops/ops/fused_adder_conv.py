@@ -8,7 +8,7 @@ the activation's name.
 
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,14 +19,13 @@ from adderops.backends.fused_composition import FusedComposition
 from adderops.backends.ghost_interface import ACTIVATIONS
 from adderops.backends.interface import FusedAdderConvKernels
 from adderops.backends.reference.ghost import ACTIVATE, CHAIN
-from adderops.ops import adder_conv, adder_derivatives, layout
+from adderops.ops import adder_conv, adder_derivatives
 from adderops.ops.adder_conv import Plan, describe
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
 from adderops.ops.dispatch import Operator
+from adderops.ops.fused_calls import Repeat, runner
 
 _PIXELS = (0, 2, 3)
-
-Repeat = Callable[[Tensor, Any], Tensor]  # from an input and a residual to the result
 
 
 def _plan(described: Sequence[Any], options: tuple[Any, ...]) -> Plan:
@@ -61,30 +60,13 @@ def _prepare(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) ->
     """Checks a call, and returns what runs it on any input and residual of the same description."""
     input, weight, bias, scale, shift, residual = tensors
     described, added = describe(input), None if residual is None else describe(residual)
-    geometry, shape, strides = (_plan if tracing else _cached_plan)(
+    plan = (_plan if tracing else _cached_plan)(
         (described, describe(weight), describe(bias), describe(scale), describe(shift), added), options
     )
-    if tracing or not shape[0]:
-        return lambda input, _: input.new_empty_strided(shape, strides)
-    kernel, activation = _kernels(backends.select(options[6], input.device, input.dtype)).forward, options[7]
-    rearranged = added is not None and added[1] != strides
-
-    def run(input: Tensor, residual: Any) -> Tensor:
-        output = input.new_empty_strided(shape, strides)
-        kernel(
-            layout.dense(input),
-            layout.dense(weight),
-            bias.contiguous(),
-            scale.contiguous(),
-            shift.contiguous(),
-            torch.empty_like(output).copy_(residual) if rearranged else residual,
-            activation,
-            geometry,
-            output,
-        )
-        return output
-
-    return run
+    if tracing or not plan.shape[0]:
+        return lambda input, _: input.new_empty_strided(plan.shape, plan.strides)
+    kernels = _kernels(backends.select(options[6], input.device, input.dtype))
+    return runner(kernels, kernels.forward, tensors, options[7], plan, input.dtype)
 
 
 def repeater(tensors: Sequence[Any], options: tuple[Any, ...]) -> Repeat:

@@ -13,11 +13,11 @@ from adderops.backends.ghost_interface import ACTIVATIONS
 from adderops.backends.interface import ConvGeometry
 from adderops.backends.quantized_interface import MAX_WINDOW, QuantizedKernels
 from adderops.backends.reference import quantized as reference
-from adderops.ops import adder_conv, adder_portable, layout
+from adderops.ops import adder_conv, adder_portable
 from adderops.ops.adder_conv import Plan, describe
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
 from adderops.ops.dispatch import Operator
-from adderops.ops.fused_adder_conv import Repeat
+from adderops.ops.fused_calls import Repeat, runner
 
 _INPUTS = (torch.float32, torch.float64, *adder_conv.HALF)
 
@@ -60,36 +60,25 @@ _cached_plan = functools.lru_cache(maxsize=4096)(plan)
 
 def _prepare(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Repeat:
     """Checks a call, and returns what runs it on any input and residual of the same description."""
-    input, weight, grid, bias, scale, shift, residual = tensors
+    input, scale, residual = tensors[0], tensors[4], tensors[6]
     if input.dtype == torch.float64 and (residual is None or residual.dtype == input.dtype):
         narrow = _prepare(tracing, (_narrowed(input), *tensors[1:6], _narrowed(residual)), options)
         dtype = torch.int32 if scale is None else torch.float64
         return lambda *maps: narrow(*map(_narrowed, maps)).to(dtype)
     described = tuple([None if each is None else describe(each) for each in tensors])
-    geometry, shape, strides = (plan if tracing else _cached_plan)(described, options)
+    checked = (plan if tracing else _cached_plan)(described, options)
     dtype = torch.int32 if scale is None else input.dtype
-    if tracing or not shape[0]:
-        return lambda input, _: input.new_empty_strided(shape, strides, dtype=dtype)
+    if tracing or not checked.shape[0]:
+        return lambda input, _: input.new_empty_strided(checked.shape, checked.strides, dtype=dtype)
     kernels: QuantizedKernels = backends.kernels(
         backends.select(options[5], input.device, input.dtype), "quantized"
     )
-    rearranged = residual is not None and residual.stride() != strides
 
-    def run(input: Tensor, residual: Any) -> Tensor:
-        output = input.new_empty_strided(shape, strides, dtype=dtype)
-        kernels.forward(
-            layout.dense(input),
-            layout.dense(weight),
-            grid.contiguous(),
-            None if scale is None else (bias.contiguous(), scale.contiguous(), shift.contiguous()),
-            torch.empty_like(output).copy_(residual) if rearranged else residual,
-            options[4],
-            geometry,
-            output,
-        )
-        return output
+    def launch(*call: Any) -> None:
+        input, weight, grid = call[:3]
+        kernels.forward(input, weight, grid, None if scale is None else call[3:6], *call[6:])
 
-    return run
+    return runner(kernels, launch, tensors, options[4], checked, dtype)
 
 
 def repeater(tensors: Sequence[Any], options: tuple[Any, ...]) -> Repeat:

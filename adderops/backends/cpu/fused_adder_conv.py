@@ -1,10 +1,14 @@
 """The fused adder layer through csrc/cpu, which computes in the weight's dtype."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from adderops.backends import cpu, native
-from adderops.backends.interface import ConvGeometry
+from adderops.backends.interface import ConvGeometry, FusedLaunch, Strided
+
+_ENTRY = "adderops_fused_adder_conv_forward"
 
 
 def forward(
@@ -23,8 +27,22 @@ def forward(
         input, result = input.to(weight.dtype), torch.empty_like(out, dtype=weight.dtype)
         residual = None if residual is None else residual.to(weight.dtype)
     params = native.conv_params(input, weight, result, geometry, activation=activation)
-    cpu.call(
-        "adderops_fused_adder_conv_forward", params, (input, weight, bias, result, scale, shift, residual)
-    )
+    cpu.call(_ENTRY, params, (input, weight, bias, result, scale, shift, residual))
     if result is not out:
         out.copy_(result)
+
+
+def bind(
+    state: Sequence[Tensor],
+    layouts: tuple[Strided, ...],
+    dtype: torch.dtype,
+    activation: str,
+    geometry: ConvGeometry,
+) -> FusedLaunch | None:
+    weight, bias, scale, shift = state
+    if dtype != weight.dtype:
+        return None
+    params = native.layout_params(layouts, geometry, dtype, False, activation)
+    return lambda input, residual, out: cpu.call(
+        _ENTRY, params, (input, weight, bias, out, scale, shift, residual)
+    )

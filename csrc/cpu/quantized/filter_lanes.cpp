@@ -1,6 +1,6 @@
 // A quantized layer with output channels in the lanes: sum(abs(level(x) - w)), eight bytes at a time.
 //
-// A task takes consecutive output pixels, and rounds the input under them to bytes (levels.h). For a strip of
+// A task takes a tile of output pixels, and rounds the input under them to bytes (levels.h). For a strip of
 // those pixels and one panel of channels at a time, it then sums distances in registers (sums.h) and finishes
 // the sums while they are in the L1 cache.
 #include <array>
@@ -14,8 +14,8 @@
 namespace adderops::quantized {
 namespace {
 
-// A tile's levels stay in the L2 cache.
-constexpr int64_t kTileBytes = 128 << 10;
+// A tile's levels stay well inside the L2 cache. They may fill it where smaller tiles would repeat work.
+constexpr int64_t kTileBytes = 128 << 10, kMostTileBytes = 512 << 10;
 // Enough to hide fetching a panel's weights from memory.
 constexpr int64_t kStrip = 64;
 // Waking a thread costs about as much as this many steps of one pixel and panel.
@@ -27,9 +27,8 @@ struct Plan {
   const Filters filters;
   const bool planar; // the output and the residual
   int64_t threads;
-  int64_t size[3],
-      tile[3];        // images, rows and columns; a tile cuts one axis, and has one entry of those before it
-  int64_t shares = 1; // of the panels, where the tiles are too few for the threads
+  int64_t size[3], tile[3]; // images, rows and columns; a tile of several images has all of each
+  int64_t shares = 1;       // of the panels, where the tiles are too few for the threads
 
   Plan(const adderops_conv &p, int64_t most_threads)
       : conv(p), input(p.input), output(p.output), filters(p),
@@ -40,12 +39,28 @@ struct Plan {
     threads = int64_t(std::clamp(steps / kStepsPerThread, 1.0, double(most_threads)));
     const int64_t wanted = threads == 1 ? 1 : threads * (steps > 16.0 * kStepsPerThread * threads ? 4 : 1);
     tile[0] = std::min(size[0], ceil_div(kStrip, output.pixels()));
-    for (int axis = 0; axis < 3; ++axis)
-      while (tile[axis] > 1 && (bytes() > kTileBytes || (tiles() < wanted && pixels() >= kStrip))) {
-        const int64_t half = ceil_div(tile[axis], 2);
-        tile[axis] = axis == 2 && half > kTilePixels ? round_up(half, kTilePixels) : half;
-      }
+    // Wide rows are cut first, or most of a tile would be the rows that it shares with its neighbours.
+    const int64_t rows = std::min(size[1], 4 * (axis(0).entries(1) - 1));
+    while (rows > 1 && tile[2] >= 4 * kStrip && axis(0).entries(rows) * row_bytes() > kMostTileBytes)
+      tile[2] = round_up(ceil_div(tile[2], 2), kStrip);
+    for (int axis = 0; axis < 3;)
+      if (tile[axis] == 1)
+        ++axis;
+      else if (!halve(axis, wanted))
+        break;
     shares = std::min(filters.panels, ceil_div(threads, tiles()));
+  }
+
+  // If the tile is too large or the tiles too few. Otherwise only if that rounds little more of the input.
+  bool halve(int axis, int64_t wanted) {
+    const int64_t whole = tile[axis], before = bytes(), half = ceil_div(whole, 2);
+    const bool must = before > kMostTileBytes || (tiles() < wanted && pixels() >= kStrip);
+    tile[axis] = axis == 2 && half > kTilePixels ? round_up(half, kTilePixels) : half;
+    if (must ||
+        (before > kTileBytes && pixels() >= kStrip && 1.0 * bytes() / tile[axis] <= 1.2 * before / whole))
+      return true;
+    tile[axis] = whole;
+    return false;
   }
 
   Axis axis(int index) const {
@@ -54,9 +69,8 @@ struct Plan {
   int64_t pixels() const { return tile[0] * tile[1] * tile[2]; }
   int64_t parts(int axis) const { return ceil_div(size[axis], tile[axis]); }
   int64_t tiles() const { return parts(0) * parts(1) * parts(2); }
-  int64_t bytes() const {
-    return tile[0] * axis(0).entries(tile[1]) * axis(1).entries(tile[2]) * input.channels;
-  }
+  int64_t row_bytes() const { return axis(1).entries(tile[2]) * input.channels; }
+  int64_t bytes() const { return tile[0] * axis(0).entries(tile[1]) * row_bytes(); }
 };
 
 using StripSums = Sums[kStrip + kPanel]; // a transposed square may reach past the strip
@@ -79,8 +93,7 @@ class Run {
 public:
   Run(const Plan &plan, const adderops_quantized_tensors &tensors)
       : plan_(plan), tensors_(tensors), filters_(plan.filters), rows_(plan.axis(0)), columns_(plan.axis(1)),
-        pitch_(columns_.entries(plan.tile[2]) * plan.input.channels),
-        image_(rows_.entries(plan.tile[1]) * pitch_) {
+        pitch_(plan.row_bytes()), image_(rows_.entries(plan.tile[1]) * pitch_) {
     static thread_local Scratch scratch;
     offsets_ = scratch.get<int64_t>(filters_.steps);
     filters_.each_step([&](int64_t step, int64_t row, int64_t column, int64_t byte) {
@@ -104,21 +117,28 @@ public:
 
     int64_t windows[kStrip], count = 0;
     int64_t pixel = (tile[0].begin * plan_.size[1] + tile[1].begin) * plan_.size[2] + tile[2].begin;
+    const auto flush = [&] {
+      if (count)
+        strip(levels, windows, {pixel, pixel + count}, panels);
+      pixel += std::exchange(count, 0);
+    };
     const int64_t advance = columns_.output_step * plan_.input.channels, width = tile[2].size();
     for (int64_t n = 0; n < tile[0].size(); ++n)
-      for (int64_t y = 0; y < tile[1].size(); ++y)
+      for (int64_t y = 0; y < tile[1].size(); ++y) {
         for (int64_t x = 0, window = n * image_ + y * rows_.output_step * pitch_; x < width;) {
           const int64_t more = std::min(width - x, kStrip - count);
           for (int64_t i = 0; i < more; ++i, window += advance)
             windows[count + i] = window;
           x += more, count += more;
-          if (count == kStrip) {
-            strip(levels, windows, {pixel, pixel + kStrip}, panels);
-            pixel += std::exchange(count, 0);
-          }
+          if (count == kStrip)
+            flush();
         }
-    if (count)
-      strip(levels, windows, {pixel, pixel + count}, panels);
+        if (width < plan_.size[2]) { // a strip's outputs are adjacent
+          flush();
+          pixel += plan_.size[2] - width;
+        }
+      }
+    flush();
   }
 
 private:

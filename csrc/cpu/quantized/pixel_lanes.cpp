@@ -1,9 +1,9 @@
 // A quantized layer with neighbouring pixels in 16-bit lanes, from abs(x - w) = x + w - 2 min(x, w). The
 // parts may wrap around, since the whole sum fits. Nothing is transposed, so this suits contiguous maps.
 //
-// A task takes a tile of one image's outputs, for a few groups. It rounds a group's input to padded planes of
-// bytes, and reads each plane as one long line: so a vector may span several narrow rows, and its lanes that
-// fall between two rows are dropped. At stride 2 the lanes take every other byte.
+// A task takes a tile of one image's outputs, for some of the filters. It rounds a group's input to padded
+// planes of bytes, and reads each plane as one long line: so a vector may span several narrow rows, and its
+// lanes that fall between two rows are dropped. At stride 2 the lanes take every other byte.
 #include "cpu/adder/blocks.h"
 #include "filters.h"
 #include "finish.h"
@@ -22,6 +22,8 @@ constexpr int kFilters = 4, kVectors = kRegisters / 8;
 constexpr int64_t kTileLanes = 4096, kTileBytes = 128 << 10;
 // Leaves a tile enough rows that few are rounded twice.
 constexpr int64_t kTileColumns = 768;
+// Enough to repay rounding a group's input again.
+constexpr int64_t kSharedFilters = 32;
 // Waking a thread costs about as much as this many vector operations.
 constexpr double kOperationsPerThread = 40000;
 
@@ -60,7 +62,7 @@ struct Plan {
     const double rounding =
         filters.weight.channels * reach(0, rows) * (8.0 * ceil_div(reach(1, columns), kPanel) + 8);
     const double finishing = each * rows * (10.0 * ceil_div(columns, kPanel) + 4);
-    return (sums + rounding + finishing + 200) * conv.groups * output.pixels() / (rows * columns);
+    return ((sums + rounding + finishing) * conv.groups + 200) * output.pixels() / (rows * columns);
   }
 };
 
@@ -69,8 +71,9 @@ double filter_lane_operations(const Plan &plan) {
   const Filters &filters = plan.filters;
   const int64_t vectors = filters.depthwise || filters.span_outputs > Filters::kHalf ? 2 : 1;
   const double sums = 2.0 * vectors * filters.steps + (filters.steps - filters.whole) * (1 + filters.paired);
-  const double finishing = filters.depthwise ? 44 : 22;
-  const double rounding = 16.0 * ceil_div(plan.input.channels, kPanel) * plan.input.pixels();
+  const double finishing = filters.depthwise ? 56 : 24;
+  const double rounding = 18.0 * ceil_div(plan.input.channels, kPanel) * plan.input.size[0] *
+                          round_up(plan.input.size[1], kPanel);
   return (sums + finishing) * filters.panels * plan.output.pixels() + rounding;
 }
 
@@ -124,7 +127,7 @@ public:
   Tile(const Plan &plan, const adderops_quantized_tensors &tensors, int64_t image, Range rows, Range columns)
       : plan_(plan), tensors_(tensors), image_(image), rows_(rows), columns_(columns) {}
 
-  void run(Range groups) const {
+  void run(Range outputs) const {
     static thread_local Scratch level_memory, sum_memory;
     const Filters &filters = plan_.filters;
     const int64_t bytes = filters.weight.channels * plan_.plane() + kVectorBytes + 1,
@@ -141,10 +144,12 @@ public:
     int32_t starts[kTileLanes / kWidth + kVectors];
     const Reads reads{levels, offsets, starts, terms, list_vectors(starts)};
 
-    for (int64_t group = groups.begin; group < groups.end; ++group) {
+    for (int64_t begin = outputs.begin, end; begin < outputs.end; begin = end) {
+      const int64_t group = begin / filters.group_outputs;
+      end = std::min(outputs.end, (group + 1) * filters.group_outputs);
       stage(group, levels);
-      in_blocks<kFilters, 3, 2, 1>(filters.group_outputs, [&](auto count, int64_t k) {
-        const int64_t first = group * filters.group_outputs + k;
+      in_blocks<kFilters, 3, 2, 1>(end - begin, [&](auto count, int64_t k) {
+        const int64_t first = begin + k;
         const uint8_t *lists = tensors_.weights.packed + filters.list_offset(first);
         (plan_.conv.stride[1] == 1 ? sum<count, 1> : sum<count, 2>)(reads,
                                                                     reinterpret_cast<const uint32_t *>(lists),
@@ -237,17 +242,20 @@ void pixel_lanes(const adderops_conv &params, const adderops_quantized_tensors &
   const int64_t batch = params.input.sizes[0], *size = plan.output.size;
   const int64_t threads =
       int64_t(std::clamp(plan.operations() * batch / kOperationsPerThread, 1.0, double(runtime.threads)));
-  const int64_t across = ceil_div(size[1], plan.columns);
-  const int64_t wanted = threads == 1 ? 1 : 4 * threads;
-  plan.rows = std::min(plan.rows, ceil_div(size[0], ceil_div(threads, batch * across * params.groups)));
+  // Threads share out filters rather than rows where they can, since parts of a small plane share cache
+  // lines.
+  const int64_t outputs = plan.filters.outputs, each = plan.filters.group_outputs;
+  const int64_t unit = each > kSharedFilters ? kSharedFilters : each,
+                across = ceil_div(size[1], plan.columns);
+  const int64_t shares = threads == 1 ? 1 : std::min(ceil_div(outputs, unit), ceil_div(4 * threads, batch));
+  plan.rows = std::min(plan.rows, ceil_div(size[0], ceil_div(threads, batch * across * shares)));
   const int64_t down = ceil_div(size[0], plan.rows), tiles = batch * down * across;
-  const int64_t shares = std::min(params.groups, ceil_div(wanted, batch));
   parallel_tasks(runtime, threads, tiles * shares, [&](int64_t task) {
     const int64_t column = task % across * plan.columns, row = task / across % down * plan.rows,
                   share = task / (across * down);
     Tile(plan, tensors, share / shares, {row, std::min(size[0], row + plan.rows)},
          {column, std::min(size[1], column + plan.columns)})
-        .run(part(params.groups, shares, share % shares));
+        .run(part(outputs, shares, share % shares, unit));
   });
 }
 
