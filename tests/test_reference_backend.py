@@ -3,6 +3,7 @@ import pytest
 import adderops
 from adderops.backends.reference import adder_terms
 from backend_suite import CASES, AdderConvSuite, check
+from formula import Case
 
 
 @pytest.fixture
@@ -19,3 +20,10 @@ class TestReference(AdderConvSuite):
 def test_chunks_cover_every_term(device, monkeypatch, terms):
     monkeypatch.setattr(adder_terms, "CHUNK_TERMS", terms)
     check(CASES["grouped"], device, *CASES["grouped"].tensors())
+
+
+@pytest.mark.parametrize("sign", [False, True])
+def test_padding_that_is_gathered(sign):
+    case = Case(2, 4, 6, (9, 8), (3, 2), (2, 30), (41, 61), (40, 3), groups=2)
+    with adderops.use_backend("reference"):
+        check(case, "cpu", *case.tensors(), sign=sign)

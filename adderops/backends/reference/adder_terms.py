@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adderops.backends.interface import ConvGeometry
+from adderops.backends.reference import far_padding
 
 INPUT, WEIGHT, OUTPUT = range(3)
 
@@ -43,6 +44,14 @@ def sum_terms(
     out: Tensor,
 ) -> None:
     """Fills `out`. The factors are shaped like the input, the weight and the output, or None."""
+    if far := far_padding.gathering(input, weight, geometry):
+        input, of_inputs = far.gather(input), factors[INPUT]
+        factors = None if of_inputs is None else far.gather(of_inputs), *factors[WEIGHT:]
+        result = torch.empty_like(input, dtype=weight.dtype) if onto == INPUT else out
+        sum_terms(onto, function, input, weight, factors, far.geometry, result)
+        if onto == INPUT:
+            out.copy_(far.scatter(result))
+        return
     groups, (top, left, bottom, right) = geometry.groups, geometry.padding
 
     def padded(maps: Tensor) -> Tensor:

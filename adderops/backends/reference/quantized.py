@@ -41,7 +41,7 @@ def forward(
     geometry: ConvGeometry,
     out: Tensor,
 ) -> None:
-    input, geometry = padded_levels(input, grid, geometry)
+    zero = levels(grid.new_zeros(()), grid).int()  # levels count from that of the padding, which is then 0
     negated = torch.empty_like(out, dtype=torch.int32)
-    adder_conv.forward(input.int(), weight.int(), None, geometry, negated)
+    adder_conv.forward(levels(input, grid).int() - zero, weight.int() - zero, None, geometry, negated)
     out.copy_(-negated if affine is None else finish(-negated, grid, affine, residual, activation))
