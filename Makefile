@@ -8,6 +8,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE_SOURCES := $(shell find csrc -type f)
 
 .NOTPARALLEL:
+.DELETE_ON_ERROR:
 .PHONY: demo test lint bench gpu setup native clean
 
 demo: $(VENV)/.has-demo native
@@ -49,6 +50,8 @@ $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/python
 	touch $@
 
 $(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit(sys.argv[1])' \
+		'adderops needs Python 3.11 or newer: name one, as in make PYTHON=python3.12'
 	$(PYTHON) -m venv $(VENV)
 
 clean:

@@ -263,7 +263,7 @@ def test_bad_options(options, message):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
-    refused("train", re.escape("pip install 'adderops[train]'"))
+    refused("train", "pip install matplotlib pillow scikit-learn tqdm")
     monkeypatch.setitem(sys.modules, "torchvision", None)
     refused("train --data mnist", r"pip install torchvision torch==\d[\w.]+$")
 

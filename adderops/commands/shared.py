@@ -10,7 +10,8 @@ from typing import Any
 
 from adderops.models.units import LAYERS
 
-_EXTRA = ("PIL", "matplotlib", "sklearn", "tqdm")
+# The packages of the `train` extra, by the names that they are imported under.
+_EXTRA = {"matplotlib": "matplotlib", "PIL": "pillow", "sklearn": "scikit-learn", "tqdm": "tqdm"}
 # What a shell reports for a program that Ctrl-C ended.
 _INTERRUPTED = 128 + signal.SIGINT
 
@@ -26,7 +27,7 @@ def reporting_errors(command: Command) -> Command:
             command(options)
         except ImportError as error:
             in_extra = (error.name or "").partition(".")[0] in _EXTRA
-            hint = ". Install the extra: pip install 'adderops[train]'" if in_extra else ""
+            hint = f". Install the train extra: pip install {' '.join(_EXTRA.values())}" if in_extra else ""
             raise SystemExit(f"adderops: {error}{hint}") from None
         except (ValueError, OSError, FloatingPointError) as error:
             raise SystemExit(f"adderops: {error}") from None
