@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# pip compiles nothing, so without this every process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE_SOURCES := $(shell find csrc -type f)
 
@@ -31,7 +33,8 @@ bench: $(VENV)/.has-bench native
 gpu:
 	$(PYTHON) -m bench.gpu_check $(ARGS)
 
-setup: $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-native
+setup: $(VENV)/.has-test,lint,native
+	touch $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-native
 
 native: build/native.stamp
 
@@ -41,7 +44,7 @@ ifneq ($(ADDEROPS_NATIVE),0)
 	touch $@
 endif
 
-# The package in editable form with one extra. `native` builds its libraries, once for all extras.
+# The package in editable form with the extras named. `native` builds its libraries, once for all extras.
 # A torch that is already there is pinned, since torchvision would otherwise bring another.
 $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/python
 	@echo 'Installing the $* requirements; a new environment takes a few minutes.'
