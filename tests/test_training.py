@@ -248,6 +248,7 @@ def test_divergence_keeps_the_last_good_checkpoint(batch):
         ("--lr nan", "--lr must be finite"),
         ("--eta 0", "eta must be a positive number"),
         ("--image-size 28", "lenet5 takes only 32x32"),
+        ("--model ghostnet_v2 --image-size 32", "at least 33"),
         ("--std 0", "--std must be positive"),
         ("--mean 0.5 0.5", "one for each of 3 channels"),
         ("--set depth=3", "no option 'depth'"),

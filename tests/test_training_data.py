@@ -10,7 +10,7 @@ import torchvision
 import torchvision.transforms.functional as TF
 from PIL import Image
 
-from adderops.training import datasets, images, inputs
+from adderops.training import datasets, images, inputs, labelling
 
 CPU = torch.device("cpu")
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 8, 3), dtype=np.uint8)
@@ -20,8 +20,8 @@ LABELS = np.array([2, 0, 1, 1, 0, 2])
 
 def read(data, split="train", size=8, downloads=None):
     found = datasets.load(str(data), split, downloads)
-    classes = datasets.class_names(found)
-    feed = images.Feed(found, datasets.class_indices(found, classes), size, CPU)
+    classes = labelling.class_names(found)
+    feed = images.Feed(found, labelling.class_indices(found, classes), size, CPU)
     ((pixels, labels),) = feed.batches(torch.arange(len(feed)), len(feed))
     return pixels.numpy(), labels.tolist(), classes
 
@@ -172,9 +172,9 @@ def test_split_folders_match_classes_by_name(tmp_path):
         put(tmp_path / name)
     classes = read(tmp_path)[2]
     test = datasets.load(str(tmp_path), "test", None)
-    assert (classes, datasets.class_indices(test, classes).tolist()) == (["ant", "bee"], [1])
+    assert (classes, labelling.class_indices(test, classes).tolist()) == (["ant", "bee"], [1])
     with pytest.raises(ValueError, match="class 'bee', which is not among the model's 2: ant, cat"):
-        datasets.class_indices(test, ["ant", "cat"])
+        labelling.class_indices(test, ["ant", "cat"])
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_split_folders_under_other_names(tmp_path, splits):
     for name in (f"{splits[0]}/cat/0.png", f"{splits[0]}/dog/0.png", f"{splits[1]}/dog/0.png"):
         put(tmp_path / name)
     assert read(tmp_path)[2] == ["cat", "dog"]
-    assert datasets.class_indices(datasets.load(str(tmp_path), "test", None), ["cat", "dog"]).tolist() == [1]
+    assert labelling.class_indices(datasets.load(str(tmp_path), "test", None), ["cat", "dog"]).tolist() == [1]
 
 
 def test_npz_with_a_validation_split(npz):
@@ -216,7 +216,7 @@ def test_train_can_be_a_class(tmp_path):
 
 def test_indices_meet_classes_that_were_numbered_folders(npz):
     found = datasets.for_testing(str(npz(images=PIXELS[:2], labels=[2, 10])), None)
-    assert datasets.class_indices(found, ["1", "10", "2"]).tolist() == [2, 1]
+    assert labelling.class_indices(found, ["1", "10", "2"]).tolist() == [2, 1]
 
 
 def test_mnist_comes_through_torchvision(tmp_path, monkeypatch):

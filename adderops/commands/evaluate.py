@@ -32,7 +32,7 @@ def register(commands: Any) -> None:
 
 @shared.reporting_errors
 def _run(options: argparse.Namespace) -> None:
-    from adderops.training import datasets, inputs, run_folder, team
+    from adderops.training import datasets, inputs, labelling, run_folder, team
     from adderops.training.images import Feed
     from adderops.training.scores import score
 
@@ -58,7 +58,7 @@ def _run(options: argparse.Namespace) -> None:
     arguments = catalogue.entry(name).defaults | arguments
     classes = about.get("classes") or [str(index) for index in range(arguments["num_classes"])]
     if "classes" not in about and images.labels.dtype.kind == "U":
-        classes = datasets.class_names(images)
+        classes = labelling.class_names(images)
         if len(classes) != arguments["num_classes"]:
             raise ValueError(
                 f"{images.source} has {len(classes)} classes and the model has {arguments['num_classes']}. "
@@ -68,7 +68,7 @@ def _run(options: argparse.Namespace) -> None:
     statistics = inputs.override(default, arguments.get("in_channels", 3), options.mean, options.std)
     normalise = inputs.Normalise(statistics).to(device)
     size = catalogue.image_size(name, options.image_size or about.get("image_size"))
-    feed = Feed(images, datasets.class_indices(images, classes), size, device)
+    feed = Feed(images, labelling.class_indices(images, classes), size, device)
     result = score(model.to(device), normalise, feed, options.batch_size, team.Team(device))
     print(f"{name} ({about['layer']}) on {len(feed)} images of {images.source}")
     print(f"top-1 {result.top1:.2f}%, top-5 {result.top5:.2f}%, loss {result.loss:.4f}")

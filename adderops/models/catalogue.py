@@ -14,6 +14,7 @@ class Entry(NamedTuple):
     build: Callable[..., nn.Module]
     image_size: int
     any_size: bool = True
+    smallest: int = 1
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -37,7 +38,7 @@ _ENTRIES = {
         Entry(resnet.resnet50, 224),
         Entry(regnet_x.regnet, 224),
         Entry(ghost.ghostnet, 224),
-        Entry(ghost.ghostnet_v2, 224),
+        Entry(ghost.ghostnet_v2, 224, smallest=33),  # its attention halves the last maps once more
     )
 }
 
@@ -56,6 +57,8 @@ def image_size(name: str, wanted: int | None) -> int:
     found = entry(name)
     if wanted not in (None, found.image_size) and not found.any_size:
         raise ValueError(f"{name} takes only {found.image_size}x{found.image_size} images, not {wanted}")
+    if wanted is not None and wanted < found.smallest:
+        raise ValueError(f"{name} needs an image size of at least {found.smallest}, not {wanted}")
     return wanted or found.image_size
 
 

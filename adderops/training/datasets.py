@@ -1,14 +1,12 @@
-"""Finds the images that `--data` names, and numbers their classes."""
+"""Finds the images that `--data` names."""
 
 import contextlib
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 import filelock
 import numpy as np
 import torch
-from torch import Tensor
 
 from adderops.training import arrays, folders
 from adderops.training.images import Images
@@ -75,32 +73,3 @@ def _download(name: str, split: str, folder: Path) -> Images:
         raise OSError(f"{name} is not in {folder}, and downloading it failed: {error}") from None
     classes = _DIGITS if name == "mnist" else found.classes
     return arrays.from_arrays(name, np.asarray(found.data), np.asarray(found.targets), classes)
-
-
-def class_names(images: Images) -> list[str]:
-    """Names are sorted, as in torchvision's ImageFolder. Indices are their own names."""
-    if images.classes is not None:
-        return list(images.classes)
-    if images.labels.dtype.kind == "U":
-        return np.unique(images.labels).tolist()
-    return [str(index) for index in range(images.labels.max() + 1)]
-
-
-def class_indices(images: Images, classes: Sequence[str]) -> Tensor:
-    """The model's output for each label. Names count where both have them, as a set may lack a class."""
-    values, positions = np.unique(images.labels, return_inverse=True)
-    named = images.labels.dtype.kind == "U"
-    numbered = all(name.isdecimal() for name in classes)
-    if named:
-        index = {name: position for position, name in enumerate(classes)}
-    else:
-        index = {str(int(name) if numbered else position): position for position, name in enumerate(classes)}
-        if images.classes is not None and not numbered:
-            index = {str(i): classes.index(name) for i, name in enumerate(images.classes) if name in classes}
-    if unknown := [value for value in values.tolist() if str(value) not in index]:
-        listed = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
-        raise ValueError(
-            f"{images.source} has the class {unknown[0]!r}, "
-            f"which is not among the model's {len(classes)}: {listed}"
-        )
-    return torch.tensor([index[str(value)] for value in values.tolist()])[positions]

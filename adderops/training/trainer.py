@@ -21,7 +21,7 @@ from adderops.checkpoint_format import FORMAT_KEY, FORMAT_VERSION
 from adderops.layers.adder import AdderLayer
 from adderops.models import catalogue
 from adderops.models.counts import weighted_layers
-from adderops.training import datasets, inputs, plots, run_folder
+from adderops.training import datasets, inputs, labelling, plots, run_folder
 from adderops.training.images import Feed, Images
 from adderops.training.scores import score
 from adderops.training.settings import Settings
@@ -63,7 +63,7 @@ class Trainer:
             test = datasets.load(settings.data, "test", downloads)
         else:
             test = datasets.for_testing(settings.test_data, downloads)
-        self._checksum, self.classes = train.checksum, datasets.class_names(train)
+        self._checksum, self.classes = train.checksum, labelling.class_names(train)
         if len(np.unique(train.labels)) < 2:
             raise ValueError(
                 f"{train.source} has only the class {train.labels[0].item()!r}, and training needs two. "
@@ -90,7 +90,7 @@ class Trainer:
             self._statistics = inputs.override(default, channels, settings.mean, settings.std)
 
     def _feed(self, images: Images) -> Feed:
-        labels = datasets.class_indices(images, self.classes)
+        labels = labelling.class_indices(images, self.classes)
         return Feed(images, labels, self.settings.image_size, self.team.device)
 
     def _build_model(self) -> None:

@@ -13,7 +13,7 @@ from torch.fx.experimental.optimization import fuse as fold_norms
 
 import adderops
 from adderops import checkpoint, checkpoint_format
-from adderops.training import datasets, inputs
+from adderops.training import datasets, inputs, labelling
 from bench.ghost_baselines import calibrated
 from bench.records import Row
 from bench.session import least
@@ -72,7 +72,7 @@ def best(row: Row, name: str) -> float:
 def _images(data: str, statistics: inputs.Statistics, size: int) -> tuple[Tensor, Tensor]:
     found = datasets.for_testing(data, Path("data"))
     indices = torch.arange(_IMAGES) % len(found.labels)
-    labels = datasets.class_indices(found, datasets.class_names(found))[indices]
+    labels = labelling.class_indices(found, labelling.class_names(found))[indices]
     return inputs.Normalise(statistics, torch.contiguous_format)(found.read(indices, size)), labels
 
 
