@@ -146,6 +146,23 @@ def test_state_dict(fused, x, assign):
     assert torch.equal(other(x), fused(x))
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_the_state_of_an_unfused_model_loads_too(model, x, assign):
+    other = saved_and_loaded(adderops.fuse(network()))
+    other.load_state_dict(model.state_dict(), assign=assign)
+    assert_same(other(x), model(x))
+
+
+def test_a_state_that_was_quantized_apart_from_its_norms_loads(x):
+    model = trained(Residual())
+    apart = copy.deepcopy(model)
+    for norm in (apart.m, apart.n):
+        norm.register_forward_hook(lambda *_: None)
+    saved, restored = adderops.quantize(apart, x), adderops.quantize(trained(Residual()), x)
+    restored.load_state_dict(saved.state_dict())
+    torch.testing.assert_close(restored(x), saved(x), atol=0.02, rtol=0)
+
+
 def test_the_saved_bytes_do_not_depend_on_the_backend(model, x):
     states = []
     for backend in ("cpu", "reference"):

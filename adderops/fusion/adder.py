@@ -8,10 +8,9 @@ import functools
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import fx, nn
 
-from adderops.fusion import settling, tracing
+from adderops.fusion import loading, settling, tracing
 from adderops.fusion.chains import Chain, Finder
 from adderops.layers import fusible
 from adderops.layers.adder import AdderLayer
@@ -33,6 +32,7 @@ def fuse_all(model: nn.Module) -> nn.Module:
             holders[layer].add_module(name, each)
     for module, source in plan.sources.items():
         rewire(module, source)
+        module.register_load_state_dict_pre_hook(functools.partial(loading.merge_state, plan.merges[module]))
     for module in model.modules():
         if type(module) is nn.MaxPool2d:
             module.__class__ = FusedMaxPool2d
@@ -44,6 +44,7 @@ class _Plan:
 
     def __init__(self) -> None:
         self.sources: dict[nn.Module, str] = {}
+        self.merges: dict[nn.Module, list[loading.Merge]] = {}
         self.fused: defaultdict[nn.Module, dict[str, nn.Module]] = defaultdict(dict)
         self.settled = functools.cache(settling.settled)
         self._whole_graph = functools.cache(self._trace_whole)
@@ -79,15 +80,14 @@ class _Plan:
         graph = None if inlined is None else tracing.trace(module, inlined)
         if inlined is None or graph is None:
             return []
-        for chain in Finder(module, graph).chains():
-            self._merge(graph, chain)
+        self.merges[module] = [self._merge(graph, chain) for chain in Finder(module, graph).chains()]
         for node in graph.find_nodes(op="get_attr"):  # such as the statistics of F.batch_norm
             if not node.users:
                 graph.erase_node(node)
         self.sources[module] = tracing.source(graph)
         return inlined
 
-    def _merge(self, graph: fx.Graph, chain: Chain) -> None:
+    def _merge(self, graph: fx.Graph, chain: Chain) -> loading.Merge:
         layer, siblings, first = self.settled(chain.layer), self.fused[chain.layer], chain.nodes[0]
         name = f"fused{len(siblings) + sum(each.startswith('fused') for each in chain.layer._modules)}"
         if isinstance(layer, AdderLayer):
@@ -100,6 +100,7 @@ class _Plan:
         chain.nodes[-1].replace_all_uses_with(call)
         for node in reversed(chain.nodes):
             graph.erase_node(node)
+        return loading.Merge(str(first.target), name, chain.state)
 
 
 def _crossed(chains: list[Chain]) -> list[nn.Module] | None:
@@ -115,10 +116,6 @@ def _crossed(chains: list[Chain]) -> list[nn.Module] | None:
 
 
 def _folded(conv: Any, chain: Chain) -> nn.Module:
-    mean, scale, shift, _ = chain.norm
-    weight = torch.empty_like(conv.weight).copy_(conv.weight * scale[:, None, None, None])
-    bias = ((0 if conv.bias is None else conv.bias) - mean) * scale + shift
-    conv.weight, conv.bias = (
-        nn.Parameter(each.to(weight), conv.weight.requires_grad) for each in (weight, bias)
-    )
+    state = settling.folded(conv.weight, 0 if conv.bias is None else conv.bias, chain.norm)
+    conv.weight, conv.bias = (nn.Parameter(each, conv.weight.requires_grad) for each in state)
     return conv

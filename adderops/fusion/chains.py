@@ -36,6 +36,7 @@ _ALLOCATING = (AdderLayer, nn.Conv1d, nn.Conv2d, nn.Linear, nn.BatchNorm1d, nn.B
 class Chain:
     layer: nn.Module
     norm: Affine
+    state: settling.NormState
     nodes: list[fx.Node]  # the layer's first
     anchor: fx.Node  # where the whole is computed
     residual: int | None = None  # its place among the anchor's arguments
@@ -68,7 +69,7 @@ class Finder:
         second = self._consumer(node)
         if second is None or (norm := self._norm(second, layer)) is None:
             return None
-        chain = Chain(layer, norm, [node, second], node)
+        chain = Chain(layer, *norm, [node, second], node)
         if isinstance(layer, AdderLayer):
             self._take_add(chain)
             if (last := self._consumer(chain.nodes[-1])) and (activation := self._activation(last)):
@@ -104,16 +105,20 @@ class Finder:
     def _module(self, node: Any) -> Any:
         return self._root.get_submodule(node.target) if node.op == "call_module" else None
 
-    def _norm(self, node: fx.Node, layer: nn.Module) -> Affine | None:
+    def _norm(self, node: fx.Node, layer: Any) -> tuple[Affine, settling.NormState] | None:
         if node.target is not F.batch_norm:
-            return settling.affine_of_module(self._module(node), layer) if _input(node) else None
+            norm = self._module(node)
+            affine = settling.affine_of_module(norm, layer) if _input(node) else None
+            return affine and (affine, settling.state_of_module(norm, str(node.target)))
         call = inspect.signature(F.batch_norm).bind(*node.args, **node.kwargs)
         call.apply_defaults()
         _, *tensors, training, _, eps = call.args
         if training or not all(each is None or each.op == "get_attr" for each in tensors):
             return None
-        state = [each and operator.attrgetter(each.target)(self._root) for each in tensors]
-        return settling.affine(layer, state, eps) if isinstance(eps, float) else None
+        keys = [each and each.target for each in tensors]
+        state = [key and operator.attrgetter(key)(self._root) for key in keys]
+        affine = settling.affine(layer.weight, state, eps) if isinstance(eps, float) else None
+        return affine and (affine, settling.NormState(keys, eps))
 
     def _activation(self, node: fx.Node) -> str | None:
         if len(node.args) != 1 or node.all_input_nodes != [node.args[0]] or node.kwargs.keys() - {"inplace"}:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,13 @@ _NORMS: dict[type, type] = {
 }
 # Hooks that only compute a parameter's value.
 REPARAMETRIZING = (BasePruningMethod, WeightNorm, SpectralNorm)
+
+
+class NormState(NamedTuple):
+    """Where a state dict has a norm's running mean and variance, weight and bias."""
+
+    keys: Sequence[str | None]
+    eps: float
 
 
 def is_quiet(module: nn.Module) -> bool:
@@ -65,7 +72,7 @@ def settled(module: Any) -> Any:
     return plain.eval()
 
 
-def affine_of_module(norm: Any, layer: nn.Module) -> Affine | None:
+def affine_of_module(norm: Any, layer: Any) -> Affine | None:
     if fusible.is_plain(norm, FeatureBatchNorm) and type_before_parametrizations(layer) is AdderLinear:
         inner = affine_of_module(norm.norm, layer)
         return inner and inner._replace(axis=-1)
@@ -74,12 +81,25 @@ def affine_of_module(norm: Any, layer: nn.Module) -> Affine | None:
     if kind not in suited or not is_quiet(norm):
         return None
     plain = settled(norm)
-    return affine(layer, (norm.running_mean, norm.running_var, plain.weight, plain.bias), norm.eps)
+    return affine(layer.weight, (norm.running_mean, norm.running_var, plain.weight, plain.bias), norm.eps)
 
 
-def affine(layer: Any, state: Sequence[Any], eps: float) -> Affine | None:
-    """From a norm's running mean and variance, weight and bias, in float64. None if they do not fit."""
-    like: Tensor = layer.weight
+def state_of_module(norm: Any, path: str) -> NormState:
+    if isinstance(norm, FeatureBatchNorm):
+        return state_of_module(norm.norm, f"{path}.norm")
+    names = "running_mean", "running_var", "weight", "bias"
+    return NormState([None if getattr(norm, name) is None else f"{path}.{name}" for name in names], norm.eps)
+
+
+def folded(weight: Tensor, bias: Any, norm: Affine) -> tuple[Tensor, Tensor]:
+    """An ordinary convolution's weight and bias, which is 0 if it has none, with the norm in them."""
+    scaled = torch.empty_like(weight).copy_(weight * norm.scale[:, None, None, None])
+    return scaled, ((bias - norm.mean) * norm.scale + norm.shift).to(weight)
+
+
+def affine(like: Tensor, state: Sequence[Any], eps: float) -> Affine | None:
+    """From a norm's running mean and variance, weight and bias, in float64. None unless each has
+    one value for each row of `like`."""
     if state[0] is None or state[1] is None:
         return None
     if any(each is not None and (each.shape != like.shape[:1] or each.dtype.itemsize < 4) for each in state):
