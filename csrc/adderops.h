@@ -54,10 +54,11 @@ typedef struct {
 typedef const char *adderops_conv_fn(const adderops_conv *, const adderops_conv_tensors *,
                                      const adderops_runtime *);
 
+/* CPU only. */
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_forward;
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_input_grad;
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_weight_grad;
-/* CPU only: sum abs(x - w) as written, so that equal operands give exactly 0. */
+/* Sum abs(x - w) as written, so that equal operands give exactly 0. */
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_distance;
 
 /* CUDA only: fails if the library cannot run on the runtime's device. Like every CUDA entry point, it leaves
@@ -84,6 +85,7 @@ typedef struct {
   adderops_epilogue epilogue;
 } adderops_fused_conv_tensors;
 
+/* CPU only. */
 ADDEROPS_API const char *adderops_fused_adder_conv_forward(const adderops_conv *,
                                                            const adderops_fused_conv_tensors *,
                                                            const adderops_runtime *);
@@ -91,6 +93,30 @@ ADDEROPS_API const char *adderops_fused_adder_conv_forward(const adderops_conv *
 /* CPU only: max-pooling of float32 maps that share a layout, without dilation. The weight gives the window's
  * size, and has no data. */
 ADDEROPS_API adderops_conv_fn adderops_max_pool;
+
+/* Adder convolution in the CUDA library. */
+
+typedef struct {
+  adderops_conv_tensors conv;
+  adderops_epilogue epilogue; /* all NULL, but in a fused forward pass */
+  void *workspace;
+} adderops_cuda_conv_tensors;
+
+typedef const char *adderops_cuda_conv_fn(const adderops_conv *, const adderops_cuda_conv_tensors *,
+                                          const adderops_runtime *);
+
+ADDEROPS_API adderops_cuda_conv_fn adderops_cuda_conv_forward;
+ADDEROPS_API adderops_cuda_conv_fn adderops_cuda_conv_input_grad;
+ADDEROPS_API adderops_cuda_conv_fn adderops_cuda_conv_sign_weight_grad;
+
+typedef struct {
+  int64_t *bytes; /* on the host: one size for each pass */
+} adderops_workspace_tensors;
+
+/* The sizes of the workspace of those three, on the runtime's device. */
+ADDEROPS_API const char *adderops_cuda_conv_workspace(const adderops_conv *,
+                                                      const adderops_workspace_tensors *,
+                                                      const adderops_runtime *);
 
 /* The Ghost operator, which adderops/backends/ghost_interface.py defines. */
 
@@ -132,13 +158,8 @@ typedef const char *adderops_ghost_fn(const adderops_ghost *, const adderops_gho
 ADDEROPS_API adderops_ghost_fn adderops_ghost_forward;
 ADDEROPS_API adderops_ghost_fn adderops_ghost_backward;
 
-typedef struct {
-  int64_t *bytes; /* on the host: for the forward and for the backward pass */
-} adderops_ghost_workspace_tensors;
-
-/* CUDA only: the sizes of the workspace, which hold for any device. */
-ADDEROPS_API const char *adderops_ghost_workspace(const adderops_ghost *,
-                                                  const adderops_ghost_workspace_tensors *,
+/* CUDA only: the sizes of the workspace of the forward and the backward pass, for any device. */
+ADDEROPS_API const char *adderops_ghost_workspace(const adderops_ghost *, const adderops_workspace_tensors *,
                                                   const adderops_runtime *);
 
 /* The forward pass of a 1x1 convolution and the Ghost operator, channels-last and without batch statistics.

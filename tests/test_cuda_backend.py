@@ -26,7 +26,7 @@ KERNELS = {
     "Tile<128, 32, 1>": Case(3, 20, 28, (7, 7)),
     "Tile<256, 16, 1>": Case(3, 20, 44, (10, 9)),
     "0, 8>": Case(11, 40, 40, (5, 6), groups=40),
-    "0, 1>": Case(2, 18, 3, (9, 8)),
+    "0, 1>": Case(2, 18, 3, (9, 8), groups=3),
 }
 BY_KERNEL = dict(zip(("wide", "sliced", "32", "16", "direct-8", "direct-1"), KERNELS.values(), strict=True))
 GEOMETRIES = {
@@ -36,6 +36,14 @@ GEOMETRIES = {
     "stride-beyond-input": Case(2, 6, 7, (3, 4), (2, 2), (2**31 - 1, 9), (0, 1)),
     "linear": Case(70, 50, 130, (1, 1), **POINTWISE),
     "batched-distances": Case(1, 3 * 12, 3 * 9, (1, 70), groups=3, **POINTWISE),
+}
+
+
+# Few results and a long, ragged reduction.
+SPLIT = {
+    "sliced": Case(1, 250, 60, (3, 3), (2, 2), (2, 1)),
+    "32": Case(1, 2 * 150, 2 * 28, (3, 2), (1, 3), groups=2),
+    "16": Case(5, 203, 1, (1, 1), **POINTWISE),
 }
 
 
@@ -71,6 +79,20 @@ def test_small_maps_are_sliced_only_where_that_evens_the_load(emulator):
         emulator.configure(multiprocessors)
         adder_conv2d(*case.tensors()[:2])
         assert tile in emulator.launched[-1]
+
+
+@over("layout", LAYOUTS)
+@over("case", SPLIT)
+def test_long_reductions_of_few_results_are_split(emulator, case, layout):
+    for each in (case, transposed(case)):
+        check(each, "cpu", *in_layout(layout, each.tensors()))
+    assert emulator.launches[::3] == [2, 2]  # the first forward pass and the second input gradient
+
+
+def test_a_full_card_splits_nothing(emulator):
+    emulator.configure(multiprocessors=1)
+    adder_conv2d(*Case(2, 200, 64, (8, 8), **POINTWISE).tensors()[:2])
+    assert emulator.launches == [1]
 
 
 @pytest.mark.parametrize("sign", [False, True])
@@ -143,12 +165,11 @@ def test_saturating_form_with_a_constant_gradient(device, scale, offset):
     )
 
 
-@pytest.mark.parametrize("filters", [1, 8], ids=["direct", "tiled"])
-def test_long_sums_of_equal_terms(device, filters):
-    input, weight = (
-        torch.ones(1, 5000, 1, 1, device=device),
-        torch.full((filters, 5000, 1, 1), 0.9, device=device),
-    )
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 50, 100), (8, 8, 25, 25), (8, 5000, 1, 1)], ids=["direct", "tiled", "split"]
+)
+def test_long_sums_of_equal_terms(device, shape):
+    input, weight = torch.ones(1, *shape[1:], device=device), torch.full(shape, 0.9, device=device)
     expected = -(input.double() - weight.double()).sum((1, 2, 3)).cpu()
     assert relative_error(adder_conv2d(input, weight).flatten(), expected) <= formula.OUTPUT_TOLERANCE
 
@@ -162,9 +183,19 @@ def test_sign_of_subnormal_differences(device):
         assert relative_error(actual, wanted) <= formula.GRADIENT_TOLERANCE
 
 
-def test_sign_weight_gradient_over_many_pixels(device):
+@pytest.mark.parametrize(("multiprocessors", "launches"), [(1, 1), (132, 2)])
+def test_sign_weight_gradient_over_many_pixels(emulator, multiprocessors, launches):
+    emulator.configure(multiprocessors)
     case = Case(3, 1, 2, (110, 110), **POINTWISE)
-    check(case, device, *case.tensors(), sign=True)
+    check(case, "cpu", *case.tensors(), sign=True)
+    assert emulator.launches[-1] == launches
+
+
+def test_nan_input_has_a_nan_gradient(device):
+    case = Case(1, 8, 8, (4, 4), **POINTWISE)
+    tensors = case.tensors()
+    tensors[0][0, 1, 2, 3] = float("nan")
+    assert torch.equal(run(case, device, *tensors)[1].isnan(), tensors[0].isnan())
 
 
 @over("case", {name: BY_KERNEL[name] for name in ("32", "direct-8")})
@@ -183,5 +214,5 @@ def test_offsets_beyond_32_bits(emulator, monkeypatch, case):
 
 def test_refused_launch_raises(emulator):
     emulator.configure(max_blocks=0)  # so that the grid is invalid
-    with pytest.raises(RuntimeError, match="adderops_adder_conv_forward: invalid configuration"):
+    with pytest.raises(RuntimeError, match="adderops_cuda_conv_forward: invalid configuration"):
         adder_conv2d(*Case(1, 2, 3, (4, 4)).tensors()[:2])

@@ -9,7 +9,7 @@ from backend_suite import LAYOUTS, over
 from formula import Case
 from fused_suite import FusedAdderConvSuite, check, laid_out, operands, run
 from native.emulated_cuda import device, emulated_cuda, emulator  # noqa: F401
-from test_cuda_backend import BY_KERNEL
+from test_cuda_backend import BY_KERNEL, SPLIT
 
 
 class TestCuda(FusedAdderConvSuite):
@@ -18,7 +18,7 @@ class TestCuda(FusedAdderConvSuite):
 
     @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
     @over("layout", LAYOUTS)
-    @over("case", BY_KERNEL)
+    @over("case", {**BY_KERNEL, "split": SPLIT["32"]})
     def test_dtypes(self, device, case, layout, dtype):
         """Through every kernel, and without float64."""
         check(case, device, laid_out(layout, operands(case, dtype)), "hardswish")
@@ -36,6 +36,6 @@ def test_residual_off_16_byte_boundaries(device):
 
 def test_takes_one_launch(emulator, monkeypatch):
     monkeypatch.delattr("adderops.backends.cuda.adder_conv.forward")
-    case = BY_KERNEL["32"]
+    case = Case(3, 8, 28, (7, 7))
     check(case, "cpu", operands(case), "relu")
     assert emulator.launches == [1]

@@ -171,4 +171,4 @@ def test_workload_for_the_gpus_sanitizer_reaches_the_kernels(emulator, monkeypat
     monkeypatch.setattr(emulator, "call", recorded)
     gpu_workload.main("cuda", gpu="cpu")
     passes = {(f"ghost_{name}", last, 3) for name in ("forward", "backward") for last in (0, 1)}
-    assert entries >= {*passes, ("fused_adder_conv_forward", None, 1)}
+    assert entries >= {*passes, ("cuda_conv_forward", None, 1), ("cuda_conv_forward", None, 2)}

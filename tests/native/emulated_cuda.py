@@ -18,11 +18,12 @@ from native.builds import SANITIZED, remote_library
 class Emulator:
     def __init__(self):
         self.library = remote_library(SANITIZED, "adderops_cuda_emulated")
-        self.launched = []  # for each call, the signature of its last kernel
+        self.launched = []  # for each call, the signature of its first kernel
         self.launches = []  # and their number
         self.configure()
 
     def configure(self, multiprocessors=132, max_blocks=2**31 - 1):
+        cuda._workspace_bytes.cache_clear()
         self.library.call(
             "emulator_configure", (ctypes.c_int64 * 2)(multiprocessors, max_blocks), (), Runtime()
         )
@@ -45,6 +46,7 @@ def emulated_cuda(monkeypatch):
     monkeypatch.setattr(cuda, "refusal", lambda device, dtype: None)
     yield emulator
     backends._resolve.cache_clear()
+    cuda._workspace_bytes.cache_clear()
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=placements._GPU)])

@@ -56,6 +56,20 @@ def call(entry: str, params: ctypes.Structure, tensors: Sequence[Tensor | None])
     _call_on(tensors[0].get_device(), entry, params, tensors)
 
 
+def workspace(entry: str, params: ctypes.Structure, which: int, like: Tensor) -> Tensor | None:
+    """For one pass. `entry` gives the size for each."""
+    size = _workspace_bytes(entry, type(params), bytes(params), like.get_device())[which]
+    return like.new_empty(size, dtype=torch.uint8) if size else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _workspace_bytes(entry: str, struct: type[ctypes.Structure], params: bytes, index: int) -> list[int]:
+    sizes = torch.zeros(3, dtype=torch.int64, device="cpu")
+    with torch.cuda.device(index):
+        library().call(entry, struct.from_buffer_copy(params), (sizes,), native.Runtime(device=index))
+    return sizes.tolist()
+
+
 def _call_on(index: int, entry: str, params: ctypes.Structure, tensors: Sequence[Tensor | None]) -> None:
     # torch restores the previous device without creating a context on it, as cudaSetDevice would.
     with torch.cuda.device(index):

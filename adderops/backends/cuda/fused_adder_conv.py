@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from adderops.backends import cuda
+from adderops.backends.cuda.adder_conv import run
 from adderops.backends.interface import ConvGeometry
 from adderops.backends.native import conv_params
 
@@ -19,4 +19,4 @@ def forward(
     out: Tensor,
 ) -> None:
     params = conv_params(input, weight, out, geometry, activation=activation)
-    cuda.call("adderops_fused_adder_conv_forward", params, (input, weight, bias, out, scale, shift, residual))
+    run("forward", params, (input, weight, bias, out), (scale, shift, residual))

@@ -100,7 +100,8 @@ struct Gather {
         bias(pass == Pass::kForward ? static_cast<const float *>(tensors.operand) : nullptr),
         rows(pass, conv, 0), columns(pass, conv, 1), batch(conv.input.sizes[0]), groups(conv.groups),
         result_channels(conv.weight.sizes[0] / groups), source_channels(conv.weight.sizes[1]),
-        weight_group(result_channels * weight.sample), knee(conv.sign ? 0.f : 1.f), epilogue(fused) {
+        taps(conv.weight.sizes[2] * conv.weight.sizes[3]), weight_group(result_channels * weight.sample),
+        knee(conv.sign ? 0.f : 1.f), epilogue(fused) {
     if (pass == Pass::kInputGrad) {
       std::swap(result_channels, source_channels);
       std::swap(weight.sample, weight.channel);
@@ -118,7 +119,8 @@ struct Gather {
   Axis rows, columns;
   int64_t batch, groups;
   int64_t result_channels, source_channels; // in each group
-  uint64_t weight_group;                    // bytes from one group's weights to the next
+  int64_t taps;
+  uint64_t weight_group; // bytes from one group's weights to the next
   float knee;
   Epilogue epilogue;
 };

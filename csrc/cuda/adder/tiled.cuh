@@ -13,161 +13,9 @@
 // from registers to totals in shared memory, where the threads that write the result find them.
 #pragma once
 
-#include "gather.cuh"
-#include "tile.cuh"
+#include "loader.cuh"
 
 namespace adderops {
-
-struct TiledParams {
-  Gather gather;
-  Divisor channel_tiles, pixel_tiles;
-};
-
-// Only sample strides and addresses are 64-bit in this kernel.
-inline bool fits_tiled(const Gather &g) {
-  constexpr uint64_t kLimit = 1 << 30;
-  const uint64_t strides = g.source.channel | g.source.row | g.source.column | g.input.channel;
-  const uint64_t group_weights = g.result_channels * g.weight.sample + g.source_channels * g.weight.channel;
-  return uint64_t(g.rows.reach() | g.columns.reach()) < kLimit && strides < 2 * kLimit &&
-         (group_weights | g.weight.row | g.weight.column) < 2 * kLimit;
-}
-
-// Where a block works. Blocks that read the same pixels are neighbours, for the L2 cache.
-template <Pass P, class T> struct Place {
-  ADDEROPS_INLINE Place(const TiledParams &params, int64_t block) : g(params.gather) {
-    first_channel = params.channel_tiles.peel(block) * T::kChannels;
-    channels = int(lesser<int64_t>(T::kChannels, g.result_channels - first_channel));
-    if (P == Pass::kInputGrad)
-      column_phase = int(g.columns.phases.peel(block)), row_phase = int(g.rows.phases.peel(block));
-    row = g.rows.walk<P>(row_phase), column = g.columns.walk<P>(column_phase);
-    first_pixel = params.pixel_tiles.peel(block) * T::kPixels;
-    group = block;
-  }
-
-  struct Pixel {
-    int64_t sample;
-    int row, column; // positions in the phase
-  };
-
-  ADDEROPS_INLINE Pixel pixel(int index) const {
-    int64_t flat = first_pixel + index;
-    const int w = int(g.columns.positions.peel(flat)), h = int(g.rows.positions.peel(flat));
-    return {flat, h, w};
-  }
-
-  // The address of a pixel's first channel in the result, or in the input beside it, and whether it exists.
-  ADDEROPS_INLINE bool locate(const View &view, int index, Address &address) const {
-    const Pixel p = pixel(index);
-    const int h = row_phase + p.row * int(row.result_step),
-              w = column_phase + p.column * int(column.result_step);
-    address = view.at(p.sample, group * g.result_channels + first_channel, h, w);
-    return p.sample < g.batch && h < int(g.rows.result_size) && w < int(g.columns.result_size);
-  }
-
-  const Gather &g;
-  int64_t group, first_channel, first_pixel;
-  int channels, row_phase = 0, column_phase = 0;
-  Walk row, column;
-};
-
-// One thread's part in moving stages from global to shared memory.
-template <Pass P, class T> class Loader {
-public:
-  ADDEROPS_INLINE Loader(const Place<P, T> &place, int slice, int thread)
-      : place_(place), g_(place.g), thread_(held(thread)),
-        remaining_(int(g_.source_channels) - slice * kDepth) {
-    const int64_t first_source = place.group * g_.source_channels + slice * kDepth;
-#pragma unroll
-    for (int i = 0; i < T::kMovedPixels; ++i) {
-      const auto pixel = place.pixel(thread + i * T::kSliceThreads);
-      tops_[i] = unsigned(place.row.source_origin + pixel.row * place.row.source_step);
-      lefts_[i] = unsigned(place.column.source_origin + pixel.column * place.column.source_step);
-      // Pixels and channels beyond the result repeat real ones, and are never written.
-      planes_[i] = g_.source.at(lesser(pixel.sample, g_.batch - 1), first_source, 0, 0);
-    }
-    filters_ = g_.weight_at(place.group, place.first_channel, place.row, place.column) +
-               (slice * kDepth + weight_depth_) * g_.weight.channel;
-#pragma unroll
-    for (int i = 0; i < T::kMovedWeights; ++i)
-      filter_offsets_[i] = held(lesser(int(thread_ / kDepth) + i * kWeightStep, place.channels - 1) *
-                                unsigned(g_.weight.sample));
-  }
-
-  // Source channels from the fetched stage onward: under kDepth in the last, and not positive after it.
-  ADDEROPS_INLINE int remaining() const { return remaining_; }
-
-  ADDEROPS_INLINE void fetch() {
-    Address starts[T::kMovedPixels];
-    bool inside[T::kMovedPixels];
-#pragma unroll
-    for (int i = 0; i < T::kMovedPixels; ++i) {
-      const unsigned h = tops_[i] + tap_row_ * unsigned(place_.row.source_tap_step);
-      const unsigned w = lefts_[i] + tap_column_ * unsigned(place_.column.source_tap_step);
-      starts[i] =
-          planes_[i] + uint64_t(h) * unsigned(g_.source.row) + uint64_t(w) * unsigned(g_.source.column);
-      inside[i] = h < unsigned(g_.rows.source_size) && w < unsigned(g_.columns.source_size);
-    }
-    fetch_runs(source_, starts, inside, unsigned(g_.source.channel), remaining_, format());
-
-    const Address tap = filters_ + (tap_row_ * tap_row_bytes_ + tap_column_ * tap_column_bytes_);
-#pragma unroll
-    for (int i = 0; i < T::kMovedWeights; ++i)
-      weights_[i] = weight_depth_ < remaining_ ? read<float>(tap + filter_offsets_[i]) : 0;
-  }
-
-  ADDEROPS_INLINE void advance() {
-    if (++tap_column_ < int(place_.column.taps))
-      return;
-    tap_column_ = 0;
-    if (++tap_row_ < int(place_.row.taps))
-      return;
-    constexpr int kStep = kDepth * T::kSlices;
-    tap_row_ = 0, remaining_ -= kStep, filters_ += kStep * g_.weight.channel;
-#pragma unroll
-    for (int i = 0; i < T::kMovedPixels; ++i)
-      planes_[i] += kStep * g_.source.channel;
-  }
-
-  ADDEROPS_INLINE void stash(typename T::Stage &stage) {
-    widen(source_, format());
-#pragma unroll
-    for (int i = 0; i < T::kMovedPixels; ++i) {
-      const float *v = source_[i];
-      stage.source[0][thread_ + i * T::kSliceThreads] = pack(v);
-      stage.source[1][thread_ + i * T::kSliceThreads] = pack(v + 4);
-      if (P == Pass::kInputGrad)
-        sums_[i] += ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
-    }
-#pragma unroll
-    for (int i = 0; i < T::kMovedWeights; ++i)
-      stage.weights[weight_slot_ + i * kWeightStep] = weights_[i];
-  }
-
-  // Each pixel's Σ g since the last call.
-  ADDEROPS_INLINE void publish_sums(float (&sums)[T::kPixels]) {
-#pragma unroll
-    for (int i = 0; i < T::kMovedPixels; ++i)
-      sums[thread_ + i * T::kSliceThreads] = sums_[i], sums_[i] = 0;
-  }
-
-private:
-  ADDEROPS_INLINE Format format() const { return format_of<P == Pass::kForward>(g_.source); }
-
-  static constexpr int kWeightStep = T::kSliceThreads / kDepth;
-
-  const Place<P, T> &place_;
-  const Gather &g_;
-  const unsigned thread_;
-  // A warp reads 8 × 4 weights, which is a few cache lines in either layout and either pass.
-  const int weight_depth_ = held(thread_ % kDepth);
-  const unsigned weight_slot_ = held(weight_depth_ * T::kWeightPitch + thread_ / kDepth);
-  const unsigned tap_row_bytes_ = held(unsigned(place_.row.tap_step * g_.weight.row));
-  const unsigned tap_column_bytes_ = held(unsigned(place_.column.tap_step * g_.weight.column));
-  int remaining_, tap_row_ = 0, tap_column_ = 0;
-  Address planes_[T::kMovedPixels], filters_;
-  unsigned tops_[T::kMovedPixels], lefts_[T::kMovedPixels], filter_offsets_[T::kMovedWeights];
-  float source_[T::kMovedPixels][kDepth], weights_[T::kMovedWeights], sums_[T::kMovedPixels] = {};
-};
 
 using Registers = float[kThreadTile][kThreadTile]; // pixels × channels
 
@@ -221,7 +69,8 @@ template <class T> struct Lanes {
 };
 
 // Copies the tile's x into `totals`, and returns whether the saturating form is accurate enough for it. That
-// form errs by about 2e-6 times the norm of g however small w - x is, and by half a step of x.
+// form errs by about 2e-6 times the norm of g however small w - x is, and by half a step of x. It also
+// swallows NaN.
 template <class T>
 ADDEROPS_INLINE bool stage_input(const Place<Pass::kInputGrad, T> &place, typename T::Shared &shared,
                                  int thread) {
@@ -232,8 +81,7 @@ ADDEROPS_INLINE bool stage_input(const Place<Pass::kInputGrad, T> &place, typena
   const unsigned filter = thread % unsigned(g.source_channels);
   const float weight = read<float>(g.weight_at(place.group, place.first_channel, place.row, place.column) +
                                    filter * g.weight.channel);
-  float largest = 0;
-  bool sampled = false, typical = false;
+  bool outside = false, sampled = false, typical = false;
 #pragma unroll 1
   for (int pixel = thread; pixel < T::kPixels; pixel += T::kSliceThreads) {
     Address start;
@@ -245,7 +93,7 @@ ADDEROPS_INLINE bool stage_input(const Place<Pass::kInputGrad, T> &place, typena
                g.input.format, exists);
 #pragma unroll
       for (int j = 0; j < kRun; ++j)
-        largest = fmaxf(largest, fabsf(x[j]));
+        outside |= !(fabsf(x[j]) <= kLargestInput);
 #pragma unroll
       for (int j = 0; j < kRun; j += 4)
         shared.totals[(channel + j) / 4][pixel] = pack(x + j);
@@ -253,14 +101,14 @@ ADDEROPS_INLINE bool stage_input(const Place<Pass::kInputGrad, T> &place, typena
         sampled = exists, typical = exists && fabsf(weight - x[0]) >= kTypicalDifference;
     }
   }
-  const int too_large = __syncthreads_count(largest > kLargestInput);
+  const int too_large = __syncthreads_count(outside);
   const int samples = __syncthreads_count(sampled), typical_samples = __syncthreads_count(typical);
   return g.knee == 1 && !too_large && 4 * typical_samples > samples;
 }
 
 template <Pass P, class T>
 ADDEROPS_INLINE void write_result(const Place<P, T> &place, const typename T::Shared *shared, int slice,
-                                  int thread) {
+                                  int thread, uint64_t part_bytes) {
   constexpr int kRun = 8; // a whole sector, if channels are last
   const Gather &g = place.g;
   const int64_t first_bias = place.group * g.result_channels + place.first_channel;
@@ -284,7 +132,7 @@ ADDEROPS_INLINE void write_result(const Place<P, T> &place, const typename T::Sh
         for (int j = 0; j < kRun; ++j)
           values[j] += P == Pass::kForward ? -totals[j] : totals[j];
       }
-      const Address at = start + channel * g.result.channel;
+      const Address at = start + place.split * part_bytes + channel * g.result.channel;
       const int count = place.channels - channel;
       if constexpr (P == Pass::kForward)
         g.epilogue.apply<1>(values, first_bias + channel, at - g.result.data, g.result.channel, count,
@@ -309,8 +157,7 @@ __global__ void __launch_bounds__(T::kThreads, kResidentThreads<P, T> / T::kThre
   auto &shared = slices[slice];
   const Lanes<T> lanes{held(T::pixel_lane(thread)), held(T::channel_lane(thread))};
 
-  int stages =
-      int(place.row.taps * place.column.taps * ceil_div(place.g.source_channels, kDepth * T::kSlices));
+  int stages = int(place.row.taps * place.column.taps * ceil_div(place.sources, kDepth * T::kSlices));
   Loader<P, T> loader(place, slice, thread);
   [[maybe_unused]] Registers x;
   [[maybe_unused]] bool saturate = false;
@@ -367,21 +214,30 @@ __global__ void __launch_bounds__(T::kThreads, kResidentThreads<P, T> / T::kThre
     lanes.update_totals(shared, [&](int i, int j, float total) { return total + sums[i][j]; });
   }
   __syncthreads();
-  write_result(place, slices, slice, thread);
+  write_result(place, slices, slice, thread, params.part_bytes);
 }
 
 template <class T> int64_t pixel_tiles(const Gather &g) {
   return ceil_div(g.batch * g.rows.positions.value * g.columns.positions.value, T::kPixels);
 }
 
-template <class T> int64_t tiles_per_phase(const Gather &g) {
-  return g.groups * pixel_tiles<T>(g) * ceil_div(g.result_channels, T::kChannels);
+template <class T> int64_t tiles(const Gather &g) {
+  return g.groups * g.rows.phases.value * g.columns.phases.value * pixel_tiles<T>(g) *
+         ceil_div(g.result_channels, T::kChannels);
 }
 
-template <Pass P, class T> void launch_tiled(Launcher &launcher, const Gather &g) {
-  const int64_t blocks = tiles_per_phase<T>(g) * g.rows.phases.value * g.columns.phases.value;
-  launcher.launch(adder_tiled<P, T>, {blocks, T::kThreads, T::kSlices * sizeof(typename T::Shared)},
-                  TiledParams{g, ceil_div(g.result_channels, T::kChannels), pixel_tiles<T>(g)});
+// Whole stages for every slice.
+template <class T> int64_t split_channels(const Gather &g, int64_t splits) {
+  constexpr int kStep = kDepth * T::kSlices;
+  return ceil_div(g.source_channels, splits * kStep) * kStep;
+}
+
+template <Pass P, class T>
+void launch_tiled(Launcher &launcher, const Gather &g, int64_t splits, uint64_t part_bytes) {
+  launcher.launch(adder_tiled<P, T>,
+                  {tiles<T>(g) * splits, T::kThreads, T::kSlices * sizeof(typename T::Shared)},
+                  TiledParams{g, ceil_div(g.result_channels, T::kChannels), pixel_tiles<T>(g), g.groups,
+                              split_channels<T>(g, splits), part_bytes});
 }
 
 } // namespace adderops

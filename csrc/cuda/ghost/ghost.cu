@@ -144,8 +144,7 @@ const char *run(const adderops_ghost &g, const adderops_ghost_tensors &tensors,
 } // namespace
 } // namespace adderops::ghost
 
-const char *adderops_ghost_workspace(const adderops_ghost *ghost,
-                                     const adderops_ghost_workspace_tensors *tensors,
+const char *adderops_ghost_workspace(const adderops_ghost *ghost, const adderops_workspace_tensors *tensors,
                                      const adderops_runtime *) {
   for (const bool backward : {false, true})
     tensors->bytes[backward] = adderops::ghost::Workspace(*ghost, backward).bytes;

@@ -3,8 +3,9 @@
 // A word holds the levels of four channels, and one instruction sums the distances of two words. A block
 // computes 128 pixels by 16, 32 or 64 channels. Each stage is one tap of 16 input channels, which are rounded
 // on their way to shared memory while the stage before is computed. Narrow groups take a thread an output.
-#include "cuda/divisor.cuh"
-#include "cuda/view.cuh"
+#include "../activation.cuh"
+#include "../divisor.cuh"
+#include "../view.cuh"
 
 namespace adderops::quantized {
 namespace {
@@ -53,16 +54,6 @@ ADDEROPS_INLINE unsigned add_distances(unsigned sum, unsigned x, unsigned w) {
   return sum;
 }
 
-ADDEROPS_INLINE float activated(float y, int activation) {
-  if (activation == ADDEROPS_IDENTITY)
-    return y;
-  if (activation == ADDEROPS_RELU)
-    return y < 0 ? 0 : y;
-  if (activation == ADDEROPS_RELU6)
-    return y < 0 ? 0 : y > 6 ? 6 : y;
-  return activation == ADDEROPS_SILU ? y / (1 + expf(-y)) : y * __saturatef(y * (1.f / 6) + 0.5f);
-}
-
 // Writes `count` neighbouring channels of a pixel. Without a scale, the output is the sums' own bits.
 template <int N> class Finisher {
 public:
@@ -83,8 +74,9 @@ public:
       load_run(y, p_.residual.at(n, channel_, row, column), p_.residual.channel, count_, p_.residual.format);
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      y[i] = p_.scale ? activated(sums[i] * scale_[i] + shift_[i] + y[i], p_.activation)
-                      : __uint_as_float(sums[i]);
+      y[i] = p_.scale ? sums[i] * scale_[i] + shift_[i] + y[i] : __uint_as_float(sums[i]);
+    if (p_.scale)
+      activate(y, p_.activation);
     store_run(y, p_.output.at(n, channel_, row, column), p_.output.channel, count_, p_.output.format);
   }
 

@@ -49,7 +49,7 @@ const std::function<void()> *kernel_body;
 void *shared_memory;
 bool backwards;
 std::map<void *, size_t> allowed_shared;
-std::string last_kernel;
+std::string first_kernel, last_kernel;
 int64_t launches;
 
 [[noreturn]] void fail(const char *message) {
@@ -186,7 +186,9 @@ cudaError_t emulator::allow_shared(void *kernel, int bytes) {
 
 cudaError_t emulator::launch(void *kernel, dim3 grid, dim3 block, size_t shared_bytes,
                              const std::function<void()> &body) {
-  last_kernel = name_of(kernel), ++launches;
+  last_kernel = name_of(kernel);
+  if (++launches == 1)
+    first_kernel = last_kernel;
   if (grid.y != 1 || grid.z != 1 || block.y != 1 || block.z != 1)
     fail("only one dimension is emulated");
   if (grid.x < 1 || grid.x > device.max_blocks || block.x < 1 || block.x > kMaxThreads)
@@ -222,9 +224,9 @@ ADDEROPS_API const char *emulator_configure(const Device *wanted, const void *, 
   return nullptr;
 }
 
-// The number of launches since the last report, and the last kernel's name.
+// The number of launches since the last report, and the first one's kernel.
 ADDEROPS_API const char *emulator_report(const int64_t *size, char *const *text, const adderops_runtime *) {
-  std::snprintf(*text, *size, "%ld %s", std::exchange(launches, 0), last_kernel.c_str());
+  std::snprintf(*text, *size, "%ld %s", std::exchange(launches, 0), first_kernel.c_str());
   return nullptr;
 }
 }

@@ -38,36 +38,41 @@ private:
 };
 
 using Runtime = const adderops_runtime *;
-using Tensors = const adderops_conv_tensors *;
+using Tensors = const adderops_cuda_conv_tensors *;
 
-const char *call(adderops_conv_fn *entry, adderops_conv conv, adderops_conv_tensors tensors,
+// The layers must be too small for their reductions to be split, which takes a dense result.
+const char *call(adderops_cuda_conv_fn *entry, adderops_conv conv, adderops_conv_tensors tensors,
                  Runtime runtime) {
   const FarCopy input(tensors.input, conv.input);
   tensors.input = input.data();
   conv.input.strides[0] = conv.output.strides[0] = FarCopy::kStride;
-  return entry(&conv, &tensors, runtime);
+  const adderops_cuda_conv_tensors all{tensors, {}, nullptr};
+  return entry(&conv, &all, runtime);
 }
 
 } // namespace
 
 extern "C" {
 
-ADDEROPS_API const char *far_adderops_adder_conv_forward(const adderops_conv *conv, Tensors t,
-                                                         Runtime runtime) {
-  const FarCopy output(t->result, conv->output);
-  return call(adderops_adder_conv_forward, *conv, {t->input, t->weight, t->operand, output.data()}, runtime);
+ADDEROPS_API const char *far_adderops_cuda_conv_forward(const adderops_conv *conv, Tensors all,
+                                                        Runtime runtime) {
+  const adderops_conv_tensors &t = all->conv;
+  const FarCopy output(t.result, conv->output);
+  return call(adderops_cuda_conv_forward, *conv, {t.input, t.weight, t.operand, output.data()}, runtime);
 }
 
-ADDEROPS_API const char *far_adderops_adder_conv_input_grad(const adderops_conv *conv, Tensors t,
-                                                            Runtime runtime) {
-  const FarCopy grad(t->operand, conv->output), result(t->result, conv->input);
-  return call(adderops_adder_conv_input_grad, *conv, {t->input, t->weight, grad.data(), result.data()},
+ADDEROPS_API const char *far_adderops_cuda_conv_input_grad(const adderops_conv *conv, Tensors all,
+                                                           Runtime runtime) {
+  const adderops_conv_tensors &t = all->conv;
+  const FarCopy grad(t.operand, conv->output), result(t.result, conv->input);
+  return call(adderops_cuda_conv_input_grad, *conv, {t.input, t.weight, grad.data(), result.data()}, runtime);
+}
+
+ADDEROPS_API const char *far_adderops_cuda_conv_sign_weight_grad(const adderops_conv *conv, Tensors all,
+                                                                 Runtime runtime) {
+  const adderops_conv_tensors &t = all->conv;
+  const FarCopy grad(t.operand, conv->output);
+  return call(adderops_cuda_conv_sign_weight_grad, *conv, {t.input, t.weight, grad.data(), t.result},
               runtime);
-}
-
-ADDEROPS_API const char *far_adderops_adder_conv_weight_grad(const adderops_conv *conv, Tensors t,
-                                                             Runtime runtime) {
-  const FarCopy grad(t->operand, conv->output);
-  return call(adderops_adder_conv_weight_grad, *conv, {t->input, t->weight, grad.data(), t->result}, runtime);
 }
 }
