@@ -47,6 +47,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(value: int, unit: int) -> int:
+    return ceil_div(value, unit) * unit
+
+
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":

@@ -41,7 +41,7 @@ def test_every_tile_shape_with_partial_tiles_on_both_axes(device, monkeypatch, t
     monkeypatch.setattr(plan, "CHANNEL_LANES", (lanes,))
     channels, size = plan.TILE * lanes + 3, (1, plan.TILE * plan.THREADS // lanes + 3)
     for case in Case(1, 4, channels, size, **POINTWISE), Case(1, channels, 4, size, **POINTWISE):
-        monkeypatch.setattr(plan, "tiles_pay", lambda conv, dtype, reduced, kept: reduced == 4)
+        monkeypatch.setattr(plan, "tiles_pay", lambda conv, dtype, reduced, *_: reduced == 4)
         check(case, device, *in_layout(layout, case.tensors()))
     assert [tiling[:3] for tiling in tilings] == [(lanes, 2, 2)] * 2
 
@@ -90,6 +90,8 @@ def test_64_bit_indices(device, monkeypatch, case, sign):
         "stride-shares-a-factor-with-dilation": Case(1, 8, 8, (13, 9), (3, 2), (4, 6), (3, 1), (2, 4)),
         "stride-beyond-the-image": Case(2, 8, 8, (2, 3), (2, 2), (5, 4), (2, 2)),
         "mostly-padding": Case(1, 8, 8, (3, 3), (3, 3), (1, 1), (50, 50), (50, 50)),
+        "columns-in-several-runs": Case(1, 2, 2, (19, 2), (11, 1), (1, 1), (3, 0), groups=2),
+        "ragged-runs-of-a-stride": Case(1, 2, 2, (29, 4), (7, 2), (3, 2), (2, 1), groups=2),
         "depthwise-row": Case(2, 5, 5, (1, 43), (1, 4), (1, 2), (1, 3), (1, 2), groups=5),
     },
 )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..launch import ceil_div
+from ..launch import ceil_div, round_up
 
 THREADS = 128  # Triton's default of four warps
 # A thread's tile is TILE pixels by TILE channels: 64 sums, which leave room for 64 inputs and the operands.
@@ -19,6 +19,9 @@ BLOCK = 16
 # Threads of a program that lie along the channels, in order of preference; the rest lie along the pixels.
 # 8 makes a tile of 128 pixels by 64 channels, 2 one of 512 by 16, and 128 one of 8 by 1024.
 CHANNEL_LANES = (8, 4, 16, 2, 32, 1, 64, 128)
+
+# Taps of a column that share their loads in the direct kernels. More would save few of them.
+MAX_SLIDING = 8
 
 # Terms in one running sum; float32 rounding then stays near 2e-6 of it.
 MAX_RUN = 16384
@@ -59,6 +62,11 @@ class Conv(NamedTuple):
     def is_one_row(self) -> bool:
         return self.size[0] == self.kernel[0] == 1
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether extreme padding or dilation would make a packed copy mostly zeros."""
+        return math.prod(self.reach) > 16 * max(math.prod(self.size), math.prod(self.out_size), self.taps)
+
     def transposed(self) -> "Conv":
         pairs = self.size, self.out_size, self.kernel, self.stride, self.padding, self.dilation
         return Conv(self.batch, self.groups, self.group_in, self.group_out, *(pair[::-1] for pair in pairs))
@@ -72,17 +80,24 @@ class Tiling(NamedTuple):
     steps: int  # of the reduction over channels, in each split
 
 
+def sliding(conv: Conv) -> tuple[int, bool]:
+    """How many taps of a column the direct kernels take together, and whether some such runs are shorter."""
+    kernel, stride = conv.kernel[0], conv.stride[0]
+    if conv.dilation[0] > 1 or kernel <= stride:
+        return 1, False
+    taps = ceil_div(kernel, stride * ceil_div(kernel, stride * MAX_SLIDING))
+    return taps, kernel % (stride * taps) > 0
+
+
 @functools.lru_cache(maxsize=4096)
-def tiles_pay(conv: Conv, dtype: torch.dtype, reduced: int, kept: int) -> bool:
-    """Whether the tiled kernels suit a pass that sums over `reduced` channels a group and keeps `kept`."""
-    if dtype != torch.float32:
+def tiles_pay(conv: Conv, dtype: torch.dtype, reduced: int, kept: int, unit: int) -> bool:
+    """Whether tiles suit a pass that keeps `kept` channels a group, and sums `reduced`, `unit` at a time."""
+    if dtype != torch.float32 or conv.is_sparse:
         return False
-    # Extreme padding or dilation would make the packed copy mostly zeros.
-    if math.prod(conv.reach) > 16 * max(math.prod(conv.size), math.prod(conv.out_size), conv.taps):
-        return False
-    # The direct kernels spend about four times the instructions on a term, but none on padded channels.
-    padded = ceil_div(reduced, QUAD) * QUAD * ceil_div(kept, TILE) * TILE
-    return reduced >= 2 * BLOCK or padded <= 4 * reduced * kept
+    # The direct kernels spend no instructions on padded channels, but about four times as many on a term. It
+    # is under three where taps share loads, unless long channels-last pixels scatter those.
+    cost = 3 if sliding(conv)[0] >= 3 and reduced < TILE else 4
+    return reduced >= 2 * BLOCK or round_up(reduced, unit) * round_up(kept, TILE) <= cost * reduced * kept
 
 
 @functools.lru_cache(maxsize=4096)

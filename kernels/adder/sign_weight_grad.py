@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import flat
-from ..launch import ceil_div, index_type, kernel, multiprocessors
+from ..launch import ceil_div, index_type, kernel, multiprocessors, round_up
 from . import plan
 from .plan import Conv
 
@@ -107,5 +107,5 @@ def sign_weight_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, ou
 def _tile(conv: Conv, dtype: torch.dtype) -> int:
     """A full tile, unless its padding costs more than single sums at ten times the instructions a term."""
     tile = plan.TILE if dtype == torch.float32 else plan.TILE // 2
-    padded = ceil_div(conv.group_in, tile) * ceil_div(conv.group_out, tile) * tile**2
+    padded = round_up(conv.group_in, tile) * round_up(conv.group_out, tile)
     return tile if padded <= 10 * conv.group_in * conv.group_out else 1

@@ -18,7 +18,10 @@ def _direct(
     stride_h, stride_w, top, left, dilation_h, dilation_w,
     KERNEL_H: tl.constexpr, KERNEL_W: tl.constexpr, ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    image, channel, row, column, exists = locate(batch, outer, inner, out_height, out_width, INDEX)
+    place = locate(tl.program_id(0).to(INDEX), batch, outer, inner, out_height, out_width)
+    image, channel, row, column, live = [each[None, :] for each in place]
+    row += tl.arange(0, ROWS)[:, None]
+    exists = live & (row < out_height)
     gain, low, high = terms.load_grid(grid)
     input += image * input_n + channel // group_out * group_in * input_c
     sums = tl.full((ROWS, THREADS), 0, tl.int32)
@@ -41,7 +44,7 @@ def _direct(
 def forward(input: Tensor, weight: Tensor, conv: Conv, finish: terms.Finish, out: Tensor) -> None:
     if conv.is_one_row:
         conv, input, weight, out = conv.transposed(), input.mT, weight.mT, out.mT
-    programs, order = thread_grid(out)
+    programs, order = thread_grid(out, conv.out_size[0])
     _direct[programs](
         input, weight, finish.grid, *finish.affine, finish.residual, out,
         *input.stride(), *weight.stride(), *out.stride(),

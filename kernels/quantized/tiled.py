@@ -1,6 +1,6 @@
 """Σ |level(x) - w| as an implicit matrix product, one instruction for four terms.
 
-A word holds the levels of four channels. Words are packed and tiled as adder.tiled does floats, so a step
+A word holds the levels of four channels. Words are packed and tiled as adder.tile does floats, so a step
 loads 16 channels for each of a thread's 8 pixels and 8 output channels: 16 loads for 1,024 terms.
 """
 
@@ -14,8 +14,8 @@ from .. import flat
 from ..adder import pack, plan
 from ..adder.pack import PANEL_STEP, TILE
 from ..adder.plan import Conv
-from ..adder.tiled import THREADS, batch_passes, in_phase, locate, open_panel
-from ..launch import ceil_div, index_type, kernel, multiprocessors, span
+from ..adder.tile import THREADS, batch_passes, locate, open_panel, unravel, without_skipped_pixels
+from ..launch import ceil_div, index_type, kernel, multiprocessors, round_up, span
 from . import terms
 
 _STEP_CHANNELS = 16
@@ -25,14 +25,8 @@ _BLOCK = tl.constexpr(1024)  # of split sums, that one program adds
 
 def pays(conv: Conv) -> bool:
     """A term of the direct kernel costs about as much as 16 of a tile's, padded ones included."""
-    padded = (
-        ceil_div(conv.group_in, _STEP_CHANNELS)
-        * _STEP_CHANNELS
-        * ceil_div(conv.group_out, plan.TILE)
-        * plan.TILE
-    )
-    sparse = not plan.tiles_pay(conv, torch.float32, plan.QUAD, plan.TILE)  # by padding or dilation
-    return padded <= 16 * conv.group_in * conv.group_out and not sparse
+    padded = round_up(conv.group_in, _STEP_CHANNELS) * round_up(conv.group_out, plan.TILE)
+    return padded <= 16 * conv.group_in * conv.group_out and not conv.is_sparse
 
 
 @kernel("words")
@@ -77,7 +71,7 @@ def _tiled(
         program, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
     )
     group, first = product % groups, product // groups * run
-    image, row, column = in_phase(pixel, pixels, height, width)
+    image, row, column = unravel(pixel, pixels, height, width)
     corner = (group * steps + first) * plane + (image * rows + row * stride_h) * columns + column * stride_w
     words += flat.rows(corner, corner.shape) * 4
     taps = (kernel_h * kernel_w).to(INDEX)
@@ -104,7 +98,7 @@ def _tiled(
     _product, pixel, channel, _own_panel, _lane = locate(
         program + zero, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
     )
-    image, row, column = in_phase(pixel, pixels, height, width)
+    image, row, column = unravel(pixel, pixels, height, width)
     exists = (pixel < pixels) & (channel < channels)
     channel = group * channels + tl.minimum(channel, channels - 1)
     at = image * out_n + row * out_h + column * out_w + channel * out_c
@@ -130,8 +124,7 @@ def _add_parts(
 
 def forward(input: Tensor, taps: Tensor, conv: Conv, finish: terms.Finish, out: Tensor) -> None:
     """`taps` is the weight as contiguous (out_channels, kH, kW, channels), zero-padded to whole words."""
-    if conv.taps == 1 and conv.padding == (0, 0):
-        input, conv = input[:, :, :: conv.stride[0], :: conv.stride[1]], conv._replace(stride=(1, 1))
+    input, conv = without_skipped_pixels(input, conv)
     weight = taps.view(-1).view(torch.int32).view(*taps.shape[:3], -1).permute(0, 3, 1, 2)
     steps, size = ceil_div(conv.group_in, _STEP_CHANNELS), conv.reach
     maps = (input, out) if finish.residual is None else (input, out, finish.residual)
