@@ -5,7 +5,7 @@ TRITON_INTERPRET must not have been set when Triton was imported.
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -22,16 +22,21 @@ from bench import sass
 
 
 @contextlib.contextmanager
-def compiling(capability: int) -> Iterator[list[CompiledKernel]]:
+def compiling(
+    capability: int, execute: Callable[[CompiledKernel, range, tuple[Any, ...]], None] | None = None
+) -> Iterator[list[CompiledKernel]]:
     """Launches compile for sm_`capability` and add their kernel to the list, but do not run.
 
-    Tensors can be on the meta device. Launches that share a binary add the same object.
+    Tensors can be on the meta device. Launches that share a binary add the same object. `execute` stands
+    in for the GPU: it gets each launch's kernel, programs and arguments.
     """
     launched: list[CompiledKernel] = []
     run = triton.JITFunction.run
 
     def compile_only(function: Any, *arguments: Any, warmup: bool, **keywords: Any) -> None:
         launched.append(run(function, *arguments, warmup=True, **keywords))
+        if execute:
+            execute(launched[-1], range(*keywords["grid"]), arguments)
 
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),

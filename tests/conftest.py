@@ -8,7 +8,7 @@ from hypothesis import settings
 
 # Triton reads this as it is imported. Tests that compile kernels do so in another process, without it.
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -59,3 +59,23 @@ def cifar10(data):
         return ((images[:count].to(dtype) / 255 - mean) / std).permute(0, 3, 1, 2), labels[:count]
 
     return first
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Many tests of every backend are in float64, which the `cuda` backend refuses."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if "the 'cuda' backend cannot run torch.float64" in str(error):
+            pytest.skip("the cuda backend has no float64 kernels")
+        raise
+
+
+def pytest_runtest_logfinish():
+    """After a kernel's fault, every CUDA call of the process fails. xdist replaces a worker that ends."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)

@@ -1,15 +1,20 @@
 """The Triton kernels as a GPU would get them. The helpers run in the `compiler` fixture's process."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 
 import triton_support
 from adderops import backends
-from backend_suite import LAYOUTS, over
+from backend_suite import LAYOUTS, check, in_layout, over
+from formula import Case
 
 pytest.importorskip("triton")
+import ptx
+from adderops.backends.interface import ConvGeometry
+from adderops.backends.triton import adder_conv
 from bench import disassembly, triton_offline
 
 compiler = triton_support.compiler
@@ -57,6 +62,29 @@ def refusal_of_cpu_tensors():
     return backends.load("triton").refusal(torch.device("cpu"), torch.float32)
 
 
+def refusal_without_a_working_compiler():
+    """On a machine with a GPU and its driver."""
+    from triton.backends.nvidia import driver
+
+    with (
+        mock.patch.object(torch.version, "cuda", "13.0"),
+        mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda _: (9, 0)),
+        mock.patch.object(driver, "CudaUtils", side_effect=OSError("Python.h is missing")),
+    ):
+        return backends.load("triton").refusal(torch.device("cuda"), torch.float32)
+
+
+def check_ptx(case):
+    with triton_support.simulating(), backends.use_backend("triton"):
+        check(case, "cpu", *in_layout(torch.channels_last, case.tensors()), sign=True)
+
+
+def forward_from_too_few_images():
+    input, weight, bias, out = Case(2, 4, 4, (4, 4), groups=4).tensors()
+    with triton_support.simulating():
+        adder_conv.forward(input[:1], weight, bias, ConvGeometry((1, 1), (1,) * 4, (1, 1), 4), out)
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 @over("variant", VARIANTS)
 @over("path", PATHS)
@@ -89,3 +117,17 @@ def test_main_loops_are_tight_and_nothing_spills(compiler):
 
 def test_refuses_cpu_tensors_outside_the_interpreter(compiler):
     assert "TRITON_INTERPRET=1" in compiler(refusal_of_cpu_tensors)
+
+
+def test_refuses_where_its_launcher_cannot_be_built(compiler):
+    assert "Python.h is missing" in compiler(refusal_without_a_working_compiler)
+
+
+@over("case", {"tiled": Case(2, 13, 15, (3, 4)), "direct": Case(2, 5, 5, (9, 4), groups=5)})
+def test_compiled_code_matches_the_formula(compiler, case):
+    compiler(check_ptx, case)
+
+
+def test_compiled_code_may_not_leave_its_tensors(compiler):
+    with pytest.raises(ptx.Fault, match="outside every tensor"):
+        compiler(forward_from_too_few_images)

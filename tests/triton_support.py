@@ -1,8 +1,10 @@
 """Runs Triton kernels on the GPU if there is one, else in the interpreter, and compiles them in either case.
 
-A test module imports the `device` fixture and sets `pytestmark = triton_support.marks`.
+With TRITON_INTERPRET=0 and no GPU, ptx.py runs the compiled kernels on the host. A test module imports the
+`device` fixture and sets `pytestmark = triton_support.marks`.
 """
 
+import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -13,11 +15,13 @@ import pytest
 import torch
 
 import placements
+from adderops import backends
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # conftest.py sets it where there is no GPU
+ON_GPU = torch.cuda.is_available() and not INTERPRETED
 
 # NumPy, which does the interpreter's arithmetic, warns of the infinities that kernels rely on.
-marks = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.*") if INTERPRETED else pytest.mark.gpu
+marks = pytest.mark.gpu if ON_GPU else pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.*")
 
 
 def _narrowed(value, dtype):
@@ -28,6 +32,23 @@ def _narrowed(value, dtype):
         return interpreter.interpreter_builder.cast_impl(value, dtype)
     bits = torch.tensor(value.data).bfloat16().view(torch.uint16)
     return interpreter.TensorHandle(bits.numpy(), dtype.scalar)
+
+
+@contextlib.contextmanager
+def simulating(capability=90):
+    """The backend takes CPU tensors and runs its PTX on them. What torch allocates starts as NaN."""
+    import ptx
+    from bench import triton_offline
+
+    with (
+        mock.patch.object(backends.load("triton"), "refusal", return_value=None),
+        triton_offline.compiling(capability, ptx.run),
+        contextlib.ExitStack() as undo,
+    ):
+        undo.callback(backends._resolve.cache_clear)
+        undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        torch.set_deterministic_debug_mode("warn")
+        yield
 
 
 @pytest.fixture
@@ -45,8 +66,9 @@ def device(monkeypatch):
             lambda self, *args, **more: self.rewrite()(*args, **more),
         )
         monkeypatch.setattr(builder, "create_fp_trunc", _narrowed)
-    with placements.placed("triton") as gpu:
-        yield "cpu" if INTERPRETED else gpu
+    host = contextlib.nullcontext() if INTERPRETED or ON_GPU else simulating()
+    with placements.placed("triton") as gpu, host:
+        yield gpu if ON_GPU else "cpu"
 
 
 @pytest.fixture(scope="module")

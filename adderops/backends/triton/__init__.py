@@ -1,8 +1,6 @@
 """The Triton kernels of adderops.kernels, which CUDA builds of torch can compile without nvcc."""
 
 import functools
-import os
-import shutil
 
 import torch
 
@@ -31,8 +29,20 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
         return "Triton needs compute capability {}.{}, and this GPU has {}.{}".format(
             *MIN_CAPABILITY, *capability
         )
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton builds its launcher with a C compiler; install gcc or clang, or set CC"
+    return _launcher_error()
+
+
+@functools.cache
+def _launcher_error() -> str | None:
+    import triton
+
+    try:
+        triton.runtime.driver.active  # noqa: B018 (compiles and loads a C module)
+    except Exception as error:
+        return (
+            "Triton cannot build its launcher, which needs gcc or clang, Python's headers (python3-dev) and "
+            f"the driver's libcuda.so.1 ({type(error).__name__}: {error})"
+        )
     return None
 
 
