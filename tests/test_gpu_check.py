@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from bench import gpu_check, gpu_workload
-from bench.gpu_check import Stage
+from bench import gpu_check, gpu_stages, gpu_workload
+from bench.adder import formulas
+from bench.gpu_stages import Stage
 from bench.records import Record, Result, Row
 
 
@@ -37,12 +38,16 @@ def test_a_failed_or_hung_stage_loses_no_other_result(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_stages_name_suites_that_exist(device, tmp_path):
-    commands = [
-        command for stage in gpu_check.stages(device, tmp_path).values() for command in stage.commands
-    ]
-    suites = {command[3] for command in commands if command[2] == "bench"}
+def test_the_stages_name_what_exists_and_each_group_fits_ten_minutes(device, tmp_path):
+    stages = gpu_stages.stages(device, tmp_path)
+    commands = [command for stage in stages.values() for command in stage.commands]
+    suites = {command[command.index("bench") + 1] for command in commands if "bench" in command}
     assert {"layers", "models"} <= suites <= {path.stem for path in gpu_check.ROOT.glob("bench/suites/*.py")}
+    assert tuple(gpu_workload.PARTS) == gpu_stages.WORKLOADS
+    assert tuple(formulas.COMPILED) == gpu_stages.COMPILED
+    assert {name for group in gpu_stages.GROUPS.values() for name in group} == set(stages)
+    for group in gpu_stages.GROUPS.values():
+        assert sum(stages[name].seconds for name in group) <= 570
 
 
 def test_the_sanitizer_workload_runs(capsys):

@@ -19,11 +19,11 @@ device = triton_support.device
 
 
 class TestTriton(GhostSuite):
-    examples = 4 if triton_support.INTERPRETED else 12
+    examples = 4  # on a GPU, each compiles seven kernels
 
 
 class TestTritonProgram(GhostProgramSuite):
-    examples = 6 if triton_support.INTERPRETED else 20
+    examples = 6
 
 
 @pytest.fixture

@@ -33,6 +33,10 @@ class Network:
 def networks(checkpoints: Sequence[Path], device: torch.device) -> Iterator[Network]:
     """The authors' ResNet-20, the same freshly initialised, and each checkpoint from `adderops train`."""
     if "ADDEROPS_TEST_DATA" not in os.environ:
+        if device.type == "cuda" and not checkpoints:  # no GPU kernel skips terms, so any values will do
+            noise = torch.randn(_IMAGES, 3, 32, 32), torch.randint(10, (_IMAGES,))
+            yield _network("fresh resnet20 on noise", adderops.models.resnet20, None, noise, device)
+            return
         raise SystemExit("set ADDEROPS_TEST_DATA to the folder of ResNet20-AdderNet.pth and cifar10_test.npz")
     folder = Path(os.environ["ADDEROPS_TEST_DATA"])
     cifar = _images(str(folder / "cifar10_test.npz"), inputs.STATISTICS["cifar10"], 32)
