@@ -42,7 +42,8 @@ def _trained(module: nn.Module, input: Tensor) -> tuple[str, Tensor]:
 def _adder(device: str) -> Results:
     for in_channels, out_channels, arguments, layout, dtype in _LAYERS:
         for gradients in ({}, {"input_grad": "sign", "weight_grad": "sign"}):
-            layer = adderops.AdderConv2d(in_channels, out_channels, **(arguments | gradients))
+            options: dict[str, Any] = arguments | gradients
+            layer = adderops.AdderConv2d(in_channels, out_channels, **options)
             yield _trained(layer, _maps(in_channels, device, layout, dtype))
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -35,14 +37,16 @@ def tilings(monkeypatch):
     return chosen
 
 
-@over("layout", LAYOUTS)
-@pytest.mark.parametrize("lanes", plan.CHANNEL_LANES)
+# The two widest take seconds to interpret, and differ from the next only in their number of panels.
+@pytest.mark.parametrize(
+    ("lanes", "layout"), [*itertools.product(plan.CHANNEL_LANES[:-2], LAYOUTS), (64, "nchw"), (128, "nhwc")]
+)
 def test_every_tile_shape_with_partial_tiles_on_both_axes(device, monkeypatch, tilings, lanes, layout):
     monkeypatch.setattr(plan, "CHANNEL_LANES", (lanes,))
     channels, size = plan.TILE * lanes + 3, (1, plan.TILE * plan.THREADS // lanes + 3)
     for case in Case(1, 4, channels, size, **POINTWISE), Case(1, channels, 4, size, **POINTWISE):
         monkeypatch.setattr(plan, "tiles_pay", lambda conv, dtype, reduced, *_: reduced == 4)
-        check(case, device, *in_layout(layout, case.tensors()))
+        check(case, device, *in_layout(LAYOUTS[layout], case.tensors()))
     assert [tiling[:3] for tiling in tilings] == [(lanes, 2, 2)] * 2
 
 
