@@ -46,6 +46,7 @@ CALLS = {
     "linear, 16-bit": (adder_linear, [(3, 5), (4, 5), (4,)], torch.Tensor.half),
     "distance": (l1_distance, [(2, 3, 5), (4, 5)], same),
     "batched distance": (l1_distance, [(2, 3, 5), (2, 4, 5)], same),
+    "broadcast distance": (l1_distance, [(2, 3, 4, 5), (2, 1, 6, 5)], same),
 }
 GRADS = same, transposed, lambda g: g[..., :1].expand(g.shape), lambda g: torch.cat([g, g], -1)[..., ::2]
 
@@ -86,7 +87,9 @@ def test_a_repeat_gives_the_bits_and_strides_of_a_first_call(device, name):
         assert again[0].stride() == first[0].stride()
 
 
-@pytest.mark.parametrize("name", ["conv2d", "channels-last", "unbatched", "conv1d", "linear", "distance"])
+@pytest.mark.parametrize(
+    "name", ["conv2d", "channels-last", "unbatched", "conv1d", "linear", "distance", "batched distance"]
+)
 def test_a_repeat_is_not_checked_again(monkeypatch, name):
     function, tensors = CALLS[name][0], leaves(name)
     learn(lambda: learn(function, *tensors).sum().backward())

@@ -4,7 +4,6 @@
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,8 +17,8 @@ from adderops.ops.repeats import Run
 
 _POINTWISE = (1, 1), (0, 0, 0, 0), (1, 1)  # stride, padding and dilation
 
-# What transposing one distance costs, in elements of an operand. Measured on a CPU.
-_RESULT_COST = 3
+# Rows shorter than half an AVX-512 vector are worth transposing, if enough of them fill two.
+_SHORT_ROW, _MANY_ROWS = 8, 32
 
 
 def conv2d(
@@ -86,23 +85,11 @@ def distance(run: Run, a: Tensor, b: Tensor, _bias: None) -> Tensor:
         return (a.unsqueeze(-2) - b.unsqueeze(-3)).sum(-1)
     if b.dim() == 2:
         return _against_rows(run, adder_conv.distance, a, b, None, (True, True))
-    # The second operand is transposed, so a tall one changes places unless that moves more of the result.
-    if _is_surely((b.numel() - a.numel()) * a.shape[-1] > _RESULT_COST * b.numel() * a.shape[-2]):
-        return _batched_distance(b, a).mT.contiguous()
-    return _batched_distance(a, b)
+    return repeats.call(_batched_distance, (b, a, None), ())
 
 
-def _is_surely(condition: bool) -> bool:
-    """False for a condition on dynamic sizes, which would otherwise narrow a traced program."""
-    if not torch.compiler.is_compiling():
-        return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which imports SymPy
-
-    return statically_known_true(condition)
-
-
-def _batched_distance(a: Tensor, b: Tensor) -> Tensor:
-    """Each pair of matrices is a group, with the rows of `a` as filters and those of `b` as pixels.
+def _batched_distance(run: Run, b: Tensor, a: Tensor, _bias: None) -> Tensor:
+    """Each pair of matrices is a group, with the rows of `b` as windows and those of `a` as filters.
 
     A dimension along which one side is broadcast joins the other side's rows, so that nothing is expanded.
     """
@@ -117,26 +104,29 @@ def _batched_distance(a: Tensor, b: Tensor) -> Tensor:
         elif of_a[axis] == 1:
             only_b.append(axis)
         else:
-            raise RuntimeError(f"leading dimensions {of_a} and {of_b} do not broadcast")
-    groups, filters, images = [of_a[i] for i in shared], [of_a[i] for i in only_a], [of_b[i] for i in only_b]
-    order = [*only_b, *shared, *only_a]
-    weight = _permuted(a, of_a, order).reshape(-1, k, 1, 1)
-    pixels = _permuted(b, of_b, order).mT.reshape(math.prod(images), math.prod(groups) * k, 1, n)
-    output = repeats.call(_grouped_distance, (pixels, weight, None), ())
-    sizes = *images, *groups, *filters
-    return _permuted(output.reshape(*sizes, m, n), sizes, [order.index(i) for i in range(axes)]).contiguous()
+            raise RuntimeError(f"the leading dimensions {of_a} and {of_b} do not broadcast")
+    order, groups = [*shared, *only_a, *only_b], math.prod([of_a[axis] for axis in shared])
+    filters = a.reshape(*of_a, m, k).permute(*order, -2, -1)
+    rows = b.reshape(*of_b, n, k).permute(*order, -2, -1).reshape(1, groups, -1, k)
+    # GPU tiles need channels to sum over, and a CPU's vectors need many values along one side.
+    if not a.is_cpu or _is_surely((k < _SHORT_ROW) & (rows.shape[2] >= _MANY_ROWS)):
+        image, weight = rows.mT.reshape(1, groups * k, 1, -1), filters.reshape(-1, k, 1, 1)
+    else:
+        image, weight = rows, filters.reshape(-1, 1, 1, k)
+    output = _run(run, adder_conv.distance, image, weight, None, (*_POINTWISE, groups, True, True))
+    stored = [*shared, *only_a, axes, *only_b, axes + 1]
+    sizes = [*(of_b[axis] if axis in only_b else of_a[axis] for axis in range(axes)), m, n]
+    output = output.reshape([sizes[axis] for axis in stored])
+    return output.permute([stored.index(axis) for axis in range(axes + 2)]).contiguous()
 
 
-def _grouped_distance(run: Run, pixels: Tensor, weight: Tensor, _bias: None) -> Tensor:
-    groups = pixels.shape[1] // weight.shape[1]
-    return _run(run, adder_conv.distance, pixels, weight, None, (*_POINTWISE, groups, True, True))
+def _is_surely(condition: bool) -> bool:
+    """False for a condition on dynamic sizes, which would otherwise narrow a traced program."""
+    if not torch.compiler.is_compiling():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which imports SymPy
 
-
-def _permuted(matrices: Tensor, batch: Sequence[int], order: list[int]) -> Tensor:
-    """With leading dimensions of the sizes `batch`, taken in that order."""
-    if order == sorted(order):
-        return matrices
-    return matrices.reshape(*batch, *matrices.shape[-2:]).permute(*order, -2, -1)
+    return statically_known_true(condition)
 
 
 def _against_rows(

@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "epilogue.h"
+#include "row_pairs.h"
 
 namespace adderops {
 namespace {
@@ -20,7 +21,9 @@ const char *run(const adderops_conv &params, const adderops_conv_tensors &tensor
                        static_cast<const T *>(tensors.operand),
                        static_cast<T *>(tensors.result),
                        params.sign != 0};
-    if (ChannelLanes<T>::suits(conv))
+    if (RowPairs<T>::suits(conv))
+      pass(RowPairs<T>{}, call);
+    else if (ChannelLanes<T>::suits(conv))
       pass(ChannelLanes<T>{}, call);
     else if (RowLanes<T>::suits(conv))
       pass(RowLanes<T>{}, call);
