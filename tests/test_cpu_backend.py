@@ -186,3 +186,14 @@ def test_random_layers_on_any_number_of_threads(threads):
 
     with adderops.use_backend("cpu"):
         matches()
+
+
+@pytest.mark.parametrize("sign", [False, True])
+def test_row_pairs_split_a_long_sum_the_same_way_on_any_threads(device, threads, sign):
+    case = Case(1, 2, 6, (1100, 37), (1, 37), padding=(0, 0), groups=2)
+    tensors = case.tensors()
+    threads(1)
+    check(case, device, *tensors, sign=sign)
+    alone = run(case, device, *tensors, sign=sign)
+    threads(3)
+    assert all(map(torch.equal, run(case, device, *tensors, sign=sign), alone))
