@@ -17,7 +17,7 @@ from adderops.ops import adder_conv, layout
 from adderops.ops.dispatch import Operator, is_plain, is_watched
 from adderops.ops.replay import Replay
 
-# Sized to several large networks at several batch sizes. An entry takes about 4 kB.
+# Sized to several large networks at several batch sizes. An entry takes about 8 kB.
 _MAX_SHAPES = 4096
 # Calls of one shape may differ in layout, dtype, device, autocast and what requires a gradient.
 _MAX_VARIANTS = 8
