@@ -153,6 +153,16 @@ def test_far_padding_costs_nothing_where_the_output_is_small(backend, setting, f
     torch.testing.assert_close(results(far), results(6))  # 6 is the input's larger side
 
 
+def test_frames_of_half_a_million_samples():
+    """Planning must not compare every tap with every other."""
+    size = 2**19
+    x, weight = torch.randn(1, 1, 13 * size, requires_grad=True), torch.randn(1, 1, size)
+    y = adder_conv1d(x, weight, stride=size)
+    differences = weight.view(-1) - x.detach().view(13, size)
+    torch.testing.assert_close(y.view(-1), -differences.abs().sum(1), rtol=1e-4, atol=0)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0].view(13, size), differences.clamp(-1, 1))
+
+
 @pytest.mark.parametrize("stride", [FAR, 2**40, 2**63 - 1, 2**70])
 def test_far_stride_of_a_fused_ghost_module(backend, stride):
     module, x = GhostModule(4, 8, 3, stride=10).eval(), torch.randn(MAPS)

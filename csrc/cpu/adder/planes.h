@@ -1,6 +1,8 @@
 // How one axis of a source is packed so that every tap reads it with unit stride.
 #pragma once
 
+#include <numeric>
+
 #include "stencil.h"
 
 namespace adderops {
@@ -27,6 +29,10 @@ struct Planes {
         offsets.push_back(tap.offset);
     std::ranges::sort(offsets);
     taps = offsets.size();
+    if (shared && taps > 1 && axis.source_step > 1) {
+      first_ = offsets[0], spacing_ = offsets[1] - offsets[0];
+      period_ = axis.source_step / std::gcd(axis.source_step, spacing_);
+    }
     for (const int64_t offset : offsets) {
       const Place place = find(offset);
       if (place.plane == std::ssize(planes))
@@ -39,9 +45,8 @@ struct Planes {
   Place find(int64_t offset) const {
     if (!shared)
       return {std::ranges::lower_bound(planes, offset, {}, &Plane::offset) - planes.begin(), 0};
-    const auto plane = std::ranges::find_if(
-        planes, [&](const Plane &p) { return (offset - p.offset) % axis.source_step == 0; });
-    return {plane - planes.begin(), plane == planes.end() ? 0 : (offset - plane->offset) / axis.source_step};
+    const int64_t plane = period_ == 1 ? 0 : (offset - first_) / spacing_ % period_;
+    return {plane, plane == std::ssize(planes) ? 0 : (offset - planes[plane].offset) / axis.source_step};
   }
 
   // The cells of a plane that hold pixels rather than padding.
@@ -60,6 +65,10 @@ struct Planes {
       }
     return pitch;
   }
+
+private:
+  // An axis with a source step has evenly spaced taps, which take the shared planes in turn.
+  int64_t first_ = 0, spacing_ = 1, period_ = 1;
 };
 
 } // namespace adderops

@@ -1,5 +1,7 @@
 #include "stencil.h"
 
+#include <numeric>
+
 namespace adderops {
 namespace {
 
@@ -21,15 +23,16 @@ Axis output_axis(const Conv &conv, int axis) {
 Axis input_axis(const Conv &conv, int axis) {
   const int64_t stride = conv.stride[axis], size = conv.input.size[axis];
   Axis result{{}, 0, stride, conv.output.size[axis], 1};
-  for (int64_t t = 0; t < conv.weight.size[axis]; ++t) {
-    const int64_t first = (reach(conv, axis, t) % stride + stride) % stride;
+  // Taps this many apart share a phase.
+  const int64_t period = stride / std::gcd(stride, conv.dilation[axis]), taps = conv.weight.size[axis];
+  for (int64_t first_tap = 0; first_tap < std::min(period, taps); ++first_tap) {
+    const int64_t first = (reach(conv, axis, first_tap) % stride + stride) % stride;
     if (first >= size)
       continue;
-    auto phase = std::ranges::find(result.phases, first, &Axis::Phase::first);
-    if (phase == result.phases.end())
-      phase = result.phases.insert(phase, {first, ceil_div(size - first, stride), {}});
-    phase->taps.push_back({(first - reach(conv, axis, t)) / stride, t * conv.weight.stride[axis]});
-    result.targets = std::max(result.targets, phase->targets);
+    Axis::Phase &phase = result.phases.emplace_back(Axis::Phase{first, ceil_div(size - first, stride), {}});
+    for (int64_t t = first_tap; t < taps; t += period)
+      phase.taps.push_back({(first - reach(conv, axis, t)) / stride, t * conv.weight.stride[axis]});
+    result.targets = std::max(result.targets, phase.targets);
   }
   return result;
 }
