@@ -39,14 +39,22 @@ TILED = {
     "long-row-pairs": Case(1, 2, 10, (6, 4200), (1, 4200), padding=(0, 0), groups=2),
     "one-row-pairs": Case(1, 90, 45, (1, 1), **POINTWISE, groups=5),
     "few-filters": Case(3, 38, 10, (15, 13), **POINTWISE, groups=2),
+    "filter-lanes-uneven": Case(2, 5, 77, (9, 10)),
+    "source-lanes": Case(2, 70, 3, (13, 37), (3, 2), padding=(1, 0)),
+    "source-lanes-groups": Case(1, 4, 72, (21, 30), (3, 4), (2, 2), groups=2),
+    "shifted-rows": Case(2, 9, 1, (7, 90), (3, 5), padding=(1, 4), dilation=(1, 2)),
+    "shifted-rows-gradient": Case(1, 2, 17, (1, 700), (1, 7), padding=(0, 3)),
+    "tiles-in-place": Case(2, 5, 6, (96, 50), **POINTWISE),
     "tiny-output": Case(11, 3, 5, (9, 10), (8, 8), padding=(0, 0)),
     "depthwise-rows": Case(2, 5, 5, (23, 37), (3, 5), padding=(4, 1), dilation=(2, 3), groups=5),
     "wide-depthwise": Case(2, 83, 83, (9, 11), stride=(3, 2), groups=83),
 }
+# Past the 12 MB from which kernels prefetch.
 PREFETCHED = {
-    "filter-lanes": Case(5, 32, 64, (48, 48)),
-    "dense": Case(9, 4, 4, (160, 160), stride=(2, 2)),
-    "depthwise": Case(3, 16, 16, (140, 140), stride=(2, 2), groups=16),
+    "filter-lanes": Case(5, 18, 32, (115, 115), **POINTWISE),
+    "source-lanes": Case(2, 48, 2, (180, 180), (2, 2), (2, 2)),
+    "dense": Case(26, 4, 4, (160, 160), stride=(2, 2)),
+    "depthwise": Case(9, 16, 16, (140, 140), stride=(2, 2), groups=16),
 }
 
 

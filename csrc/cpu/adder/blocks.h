@@ -14,4 +14,13 @@ ADDEROPS_INLINE void in_blocks(int64_t count, const Body &body, int64_t first = 
     in_blocks<Smaller...>(count, body, first);
 }
 
+// The same, but never ends on a block of 1 after a larger one, since that would share no loads.
+template <int Size, int... Smaller, class Body>
+ADDEROPS_INLINE void in_even_blocks(int64_t count, const Body &body, int64_t first = 0) {
+  for (; count - first >= Size && (Size <= 2 || count - first != Size + 1); first += Size)
+    body(Int<Size>{}, first);
+  if constexpr (sizeof...(Smaller) > 0)
+    in_even_blocks<Smaller...>(count, body, first);
+}
+
 } // namespace adderops

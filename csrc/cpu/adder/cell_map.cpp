@@ -7,48 +7,87 @@ namespace {
 
 constexpr int kAnyStep = 0;
 
-// `count` elements that lie `Step` apart, followed by zeros.
-template <int Step, class T> ADDEROPS_INLINE Vec<T> gather(const T *from, int64_t count, int64_t step) {
-  constexpr int64_t L = kLanes<T>;
-  if constexpr (Step == 1) {
-    return load_first(from, count);
-  } else if constexpr (Step == 2) {
-    const int64_t span = 2 * count - 1, low = std::min(span, L);
-    return shuffle(load_first(from, low), load_first(from + low, span - low), [](int i) { return 2 * i; });
-  } else {
-    Vec<T> value{};
+// Moves elements that lie `Step` apart, or `step` for kAnyStep, to and from neighbouring lanes.
+template <int Step, class T> struct Strided {
+  static constexpr int64_t L = kLanes<T>;
+  const int64_t step;
+
+  // How many elements one call moves at most.
+  static int64_t reach(int64_t) { return L; }
+
+  // `count` elements, followed by zeros.
+  ADDEROPS_INLINE void gather(const T *from, int64_t count, T *to) const {
+    if constexpr (Step == 1) {
+      store(to, load_first(from, count));
+    } else if constexpr (Step == 2) {
+      const int64_t span = 2 * count - 1, low = std::min(span, L);
+      store(to,
+            shuffle(load_first(from, low), load_first(from + low, span - low), [](int i) { return 2 * i; }));
+    } else {
+      store(to, Vec<T>{});
+      for (int64_t i = 0; i < count; ++i)
+        to[i] = from[i * step];
+    }
+  }
+
+  ADDEROPS_INLINE void scatter(Vec<T> value, int64_t count, T *to) const {
+    if constexpr (Step == 1)
+      return store_first(to, value, count);
     for (int64_t i = 0; i < count; ++i)
-      value[i] = from[i * step];
-    return value;
+      to[i * step] = value[i];
   }
-}
+};
 
-template <int Step, class T> ADDEROPS_INLINE void scatter(Vec<T> value, int64_t count, T *to, int64_t step) {
-  if constexpr (Step == 1)
-    return store_first(to, value, count);
 #ifdef __AVX512F__
-  if constexpr (Step == 2 && sizeof(T) == 4) {
+// Permutes as many elements as two vectors span, whatever the step.
+template <int Step>
+  requires(Step != 1)
+struct Strided<Step, float> {
+  static constexpr Vec<int32_t> kIndex{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const int64_t step;
+  const int32_t near = std::min<int64_t>(step, 32);
+  const __m512i picks = __m512i(kIndex * near), low_places = places(0), high_places = places(16);
+  const uint32_t elements = [&] {
+    uint32_t mask = 0;
+    for (int i = 0; i < 32; i += near)
+      mask |= 1u << i;
+    return mask;
+  }();
 
-    const uint32_t mask = 0x55555555u >> (32 - 2 * count);
-    _mm512_mask_storeu_ps(to, mask, shuffle(value, value, [](int i) { return i / 2; }));
-    if (count > 8)
-      _mm512_mask_storeu_ps(to + 16, mask >> 16, shuffle(value, value, [](int i) { return 8 + i / 2; }));
-    return;
+  static int64_t reach(int64_t step) { return std::min<int64_t>(16, 31 / step + 1); }
+
+  __m512i places(int first) const { return __m512i((kIndex + first) * (1023 / near + 1) >> 10); }
+  ADDEROPS_INLINE uint32_t mask(int64_t count) const { return elements & ((2u << (count - 1) * near) - 1); }
+
+  ADDEROPS_INLINE void gather(const float *from, int64_t count, float *to) const {
+    const uint32_t used = mask(count);
+    store(to, _mm512_maskz_permutex2var_ps((1u << count) - 1, _mm512_maskz_loadu_ps(used, from), picks,
+                                           _mm512_maskz_loadu_ps(used >> 16, from + 16)));
   }
+
+  ADDEROPS_INLINE void scatter(Vec<float> value, int64_t count, float *to) const {
+    const uint32_t used = mask(count);
+    _mm512_mask_storeu_ps(to, used, _mm512_maskz_permutexvar_ps(-1, low_places, value));
+    if (used >> 16)
+      _mm512_mask_storeu_ps(to + 16, used >> 16, _mm512_maskz_permutexvar_ps(-1, high_places, value));
+  }
+};
 #endif
-  for (int64_t i = 0; i < count; ++i)
-    to[i * step] = value[i];
-}
 
 } // namespace
 
-template <class T> void CellMap<T>::reset(const Image &image, int64_t cells, int64_t column_step) {
+template <class T>
+void CellMap<T>::reset(const Image &image, int64_t cells, int64_t column_step, bool may_stride) {
   // An odd number of cache lines spreads the channels over all cache sets.
   constexpr int64_t kLine = 64 / sizeof(T);
   cells_ = cells, stride_ = (ceil_div(cells + kLanes<T>, kLine) | 1) * kLine;
-  transposed_ = image.channels_last();
-  channel_stride_ = image.channel_stride, step_ = column_step * image.stride[1];
-  pieces_.clear(), gaps_.clear(), covered_ = 0;
+  channel_stride_ = image.channel_stride, step_ = column_step * (image.size[1] > 1 ? image.stride[1] : 1);
+  reach_ = Strided<kAnyStep, T>::reach(step_);
+  // A transposition costs the same however few channels fill it.
+  constexpr bool kPermutes = kVectorBytes == 64 && std::is_same_v<T, float>;
+  transposed_ = image.channels_last() &&
+                !(kPermutes && may_stride && image.channels * ceil_div(kLanes<T>, reach_) <= kLanes<T>);
+  pieces_.clear(), gaps_.clear(), covered_ = run_ = 0, in_place_ = false;
   offsets_.assign(transposed_ ? cells : 0, kNoPixel);
 }
 
@@ -60,10 +99,17 @@ template <class T> void CellMap<T>::add_run(int64_t cell, int64_t offset, int64_
       offsets[i] = offset;
     return;
   }
+  if (cell == run_ && offset == run_)
+    run_ += count;
+  if (const Piece *last = pieces_.empty() ? nullptr : &pieces_.back();
+      last && last->cell + last->count == cell && last->offset + last->count * step_ == offset) {
+    cell = last->cell, offset = last->offset, count += last->count;
+    pieces_.pop_back();
+  }
   for (; covered_ < cell; covered_ += L)
     gaps_.push_back(covered_);
-  for (int64_t i = 0; i < count; i += L) {
-    pieces_.push_back({cell + i, offset + i * step_, std::min(L, count - i)});
+  for (int64_t i = 0; i < count; i += reach_) {
+    pieces_.push_back({cell + i, offset + i * step_, std::min(reach_, count - i)});
     covered_ = cell + i + L;
   }
 }
@@ -115,15 +161,17 @@ template <class T>
 template <int Step>
 void CellMap<T>::pack_planar(const T *tensor, int64_t channels, T *packed) const {
   constexpr int64_t L = kLanes<T>;
+  const Strided<Step, T> strided{step_};
   for (int64_t c = 0; c < channels; ++c) {
     const T *from = tensor + c * channel_stride_;
     T *to = packed + c * stride_;
+    ahead_.advance(cells_ / L * kCopyWork);
     for (int64_t cell = covered_ / L * L; cell <= cells_; cell += L)
       store(to + cell, Vec<T>{});
     for (const int64_t cell : gaps_)
       store(to + cell, Vec<T>{});
     for (const Piece &piece : pieces_)
-      store(to + piece.cell, gather<Step>(from + piece.offset, piece.count, step_));
+      strided.gather(from + piece.offset, piece.count, to + piece.cell);
   }
 }
 
@@ -131,13 +179,14 @@ template <class T>
 template <int Step, class FinishOf>
 void CellMap<T>::unpack_planar(const T *packed, int64_t channels, T *tensor,
                                const FinishOf &finish_of) const {
-  const int64_t step = step_;
+  const Strided<Step, T> strided{step_};
   for (int64_t c = 0; c < channels; ++c) {
-    const T *from = packed + c * stride_;
+    const T *from = packed + c * stride();
+    ahead_.advance(cells_ / kLanes<T> * kCopyWork);
     const int64_t first = c * channel_stride_;
     const auto finish = finish_of(c);
     for (const auto [cell, offset, count] : pieces_)
-      scatter<Step>(finish(load(from + cell), first + offset, count), count, tensor + first + offset, step);
+      strided.scatter(finish(load(from + cell), first + offset, count), count, tensor + first + offset);
   }
 }
 
@@ -161,6 +210,7 @@ template <class T> void CellMap<T>::pack_transposed(const T *tensor, int64_t cha
         store(to + i * stride, rows[i]);
   };
   for (int64_t cell = 0; cell < cells_; cell += L) {
+    ahead_.advance(channels * kCopyWork);
     int64_t c = 0;
     for (; c + L <= channels; c += L)
       square(cell, c, Int<L>{});
@@ -193,6 +243,7 @@ void CellMap<T>::unpack_transposed(const T *packed, int64_t channels, T *tensor,
     }
   };
   for (int64_t cell = 0; cell < cells_; cell += L) {
+    ahead_.advance(channels * kCopyWork);
     int64_t c = 0;
     for (; c + L <= channels; c += L)
       square(cell, c, Int<L>{});

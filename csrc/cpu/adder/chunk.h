@@ -12,7 +12,7 @@ template <class T> struct Chunk {
   const Tile<T> &tile;
   Lookahead &ahead;
   Scratch &scratch; // for the arithmetic; keeps its contents between the chunks of a group
-  Scratch &slab;    // for `cover`
+  Scratch &slab;    // for its copies of weights or steps
   int64_t slice;
   bool first_tile; // of the slice
 
@@ -20,6 +20,8 @@ template <class T> struct Chunk {
   Range sources;                     // within the group
   const T *cells;                    // the packed source
   std::span<const Step> taps, steps; // of the first source channel, and of all
+  int64_t columns;                   // each run of this many taps lies along one row of cells, evenly spaced
+  int64_t vectors;                   // of targets
   const T *operand;                  // packed
   T *out;                            // packed
   int64_t stride;                    // between the rows of `operand` and of `out`
@@ -53,7 +55,7 @@ void copy_rows(const T *from, std::span<const Step> steps, int64_t count, T *to,
 // tiles(Int<rows>, Int<vectors>, Strip, first cell, number of tiles side by side).
 template <int Rows, auto Width, class T, class Tiles>
 void cover(const Chunk<T> &chunk, const T *weight, const Tiles &tiles) {
-  const int64_t size = chunk.steps.size(), vectors = chunk.tile.vectors;
+  const int64_t size = chunk.steps.size(), vectors = chunk.vectors;
   const int64_t piece = size <= kMaxSteps ? size : ceil_div(size, ceil_div(size, kMaxSteps));
   // Where rows are neighbours in the weight, every step reads another cache line, and those lines crowd into
   // a few cache sets. Copying a slab of rows, an odd number of lines wide, spreads them out.
@@ -66,7 +68,7 @@ void cover(const Chunk<T> &chunk, const T *weight, const Tiles &tiles) {
     for (size_t s = 0; copy && s < steps.size(); ++s)
       slab_steps[s] = {steps[s].cell, int64_t(s * kSlab)};
     int64_t slab_row = -kSlab;
-    in_blocks<Rows, std::min(Rows, 6), 4, 2, 1>(chunk.rows, [&]<int R>(Int<R> rows, int64_t row) {
+    in_even_blocks<Rows, std::min(Rows, 6), 4, 3, 2, 1>(chunk.rows, [&]<int R>(Int<R> rows, int64_t row) {
       Strip<T> strip{row, first == 0, steps, weight + chunk.weight + row * chunk.weight_stride,
                      chunk.weight_stride};
       if (copy) {
@@ -81,7 +83,7 @@ void cover(const Chunk<T> &chunk, const T *weight, const Tiles &tiles) {
       // Two tiles of two vectors keep the ports busier than one of three and one of one.
       const int64_t count = vectors / V - (V == 3 && vectors % V == 1 && vectors > V);
       tiles(rows, Int<V>{}, strip, 0, count);
-      in_blocks<2, 1>(
+      in_blocks<(V > 4 ? 4 : 2), 2, 1>(
           vectors, [&](auto width, int64_t vector) { tiles(rows, width, strip, vector * kLanes<T>, 1); },
           count * V);
     });

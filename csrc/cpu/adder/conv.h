@@ -5,6 +5,7 @@
 
 #include "adderops.h"
 #include "cpu/runtime.h"
+#include "cpu/simd.h"
 
 namespace adderops {
 
@@ -108,13 +109,20 @@ template <class T> struct WindowLanes {
   static void forward(const Call<T> &), input_grad(const Call<T> &), weight_grad(const Call<T> &);
 };
 
-// A vector's lanes are neighbouring target channels, for the layers where that beats pixels. It exists for
-// float on AVX-512, since narrower vectors gain more from skipping terms.
-template <class T> struct FilterLanes : PixelLanes<T> {
-  static void forward(const Call<T> &), input_grad(const Call<T> &);
+struct Stencil;
+
+// A vector's lanes are neighbouring source channels. These return false if pixels would be faster.
+template <class T> struct SourceLanes {
+  static bool try_forward(const Call<T> &, const Stencil &), try_input_grad(const Call<T> &, const Stencil &);
 };
-template <> void FilterLanes<float>::forward(const Call<float> &);
-template <> void FilterLanes<float>::input_grad(const Call<float> &);
+
+// A vector's lanes are neighbouring target channels. PixelLanes hands over the layers where that is faster.
+struct FilterLanes {
+  static bool suits(const Conv &, bool forward);
+  static void forward(const Call<float> &), input_grad(const Call<float> &); // the former in expanded form
+};
+// Narrower vectors gain more from skipping terms.
+template <class T> constexpr bool kHasFilterLanes = kVectorBytes == 64 && std::is_same_v<T, float>;
 
 // A vector's lanes are neighbouring pixels of one row, which is not packed: for contiguous depthwise layers.
 template <class T> struct RowLanes : PixelLanes<T> {

@@ -29,8 +29,6 @@ const char *run(const adderops_conv &params, const adderops_conv_tensors &tensor
       pass(RowLanes<T>{}, call);
     else if (WindowLanes<T>::suits(conv))
       pass(WindowLanes<T>{}, call);
-    else if constexpr (kVectorBytes == 64 && std::is_same_v<T, float>)
-      pass(FilterLanes<T>{}, call);
     else
       pass(PixelLanes<T>{}, call);
   });

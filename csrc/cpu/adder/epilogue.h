@@ -22,10 +22,20 @@ template <class T> struct Epilogue {
     });
   }
 
-  // The epilogue of the channels from `channel` on.
-  Epilogue from(int64_t channel, const Image &output) const {
-    return {scale + channel, shift + channel, residual ? residual + channel * output.channel_stride : nullptr,
-            activation};
+  // The epilogue of the channels from `channel` on, for offsets that count from `origin`.
+  Epilogue from(int64_t channel, int64_t origin) const {
+    return {scale + channel, shift + channel, residual ? residual + origin : nullptr, activation};
+  }
+
+  // Finishes a call's whole output in place.
+  void apply(const Call<T> &call) const {
+    constexpr int64_t kElementsPerTask = 1 << 15;
+    const Image &output = call.conv.output;
+    const int64_t size = output.elements(call.conv.batch),
+                  line = output.channels_last() ? output.channels : output.pixels();
+    const int64_t tasks = std::min(ceil_div(size, kElementsPerTask), size / line);
+    parallel_tasks(call.runtime, tasks, tasks,
+                   [&](int64_t task) { apply(call.result, output, part(size, tasks, task, line)); });
   }
 
   // Finishes a range of the output's elements in place: whole pixels if channels-last, else whole channels.

@@ -5,7 +5,6 @@
 // A tile's pixels are sorted into regions whose taps are either all padding or none. Padded taps then cost
 // nothing, which on an 8 x 8 map is a sixth of the terms.
 #include "filter_tiles.h"
-#include "filters.h"
 #include "packed_filters.h"
 #include "plan.h"
 
@@ -16,19 +15,18 @@ namespace {
 using namespace filter_tiles;
 
 // Enough pixels to repay packing the weights, and few enough that their sums stay in the second-level cache.
-constexpr int64_t kTilePixels = 768, kStagedElements = 1 << 18;
+constexpr int64_t kTilePixels = 768, kMinPixels = 128, kStagedElements = 1 << 18;
+// Weights up to this many stay packed from tile to tile. Tiles can then be small enough that the lines of
+// two, one in use and one on its way, fit that cache beside them.
+constexpr int64_t kKeptWeights = 1 << 16, kStreamedElements = 1 << 16;
 // Terms of a target between two visits to its sum: bounds both the rounding and the packed weights.
 constexpr int64_t kChunkSteps = 512;
 constexpr int64_t kMaxTaps = 49;
 
-// The vectors in a register tile, or 0 if too many lanes would idle. The input gradient also holds x, and so
-// has room for half as many. A single vector would need a load for every term.
-int64_t tile_vectors(int64_t channels, bool forward) {
-  for (int64_t vectors = forward ? 4 : 2; vectors > 1; vectors /= 2)
-    if (10 * channels >= 9 * round_up(channels, vectors * L))
-      return vectors;
-  return 0;
-}
+// The vectors of the widest register tile. The input gradient also holds x, and so has room for half as many.
+constexpr int max_vectors(bool forward) { return forward ? 4 : 2; }
+
+using RunJob = void (*)(const Job &);
 
 using Stretch = Axis::Stretch;
 
@@ -40,6 +38,7 @@ struct Region {
 struct Workspace {
   Scratch source, held, out, weights, sums, pixels;
   std::vector<Region> regions;
+  std::vector<bool> packed; // each block of `weights`
   Lookahead ahead;
 };
 
@@ -47,16 +46,16 @@ class Pass {
 public:
   Pass(const Call<float> &call, const Stencil &stencil, bool forward)
       : call_(call), stencil_(stencil), forward_(forward), rows_(stencil.rows.stretches()),
-        columns_(stencil.columns.stretches()), width_(L * tile_vectors(stencil.target.channels, forward)) {}
+        columns_(stencil.columns.stretches()),
+        blocks_(ceil_div(stencil.target.channels, L * max_vectors(forward))) {}
 
-  int64_t width() const { return width_; }
-
-  void run(void (*run_job)(const Job &)) const {
-    const int64_t threads = call_.threads(forward_ ? 1 : 1.5),
-                  blocks = ceil_div(stencil_.target.channels, width_);
+  void run(RunJob run_job) const {
+    const int64_t threads = call_.threads(forward_ ? 1 : 1.5), blocks = blocks_;
     Grid grid{{conv_.batch, stencil_.rows.targets, stencil_.columns.targets}, {}};
     const auto &[sizes, parts] = grid;
-    int64_t pixels = std::max<int64_t>(kTilePixels / phases_, 128);
+    int64_t pixels = std::max(kTilePixels / phases_, kMinPixels);
+    if (keeps_weights_ && far_)
+      pixels = std::clamp(kStreamedElements * sizes[0] * sizes[1] * sizes[2] / touched(), kMinPixels, pixels);
     if (!stencil_.source.channels_last())
       pixels = std::min(pixels, kStagedElements / stencil_.source.channels);
     pixels = std::min(pixels, ceil_div(sizes[0] * sizes[1] * sizes[2], ceil_div(threads, blocks)));
@@ -71,6 +70,7 @@ public:
                   tasks = std::min(pairs, threads * std::clamp<int64_t>(pairs / blocks / threads / 2, 1, 4));
     parallel_tasks(call_.runtime, threads, tasks, [&](int64_t task) {
       thread_local Workspace work;
+      work.packed.assign(blocks, false);
       for (Range rest = part(pairs, tasks, task); rest.size() > 0;) {
         const int64_t tile = rest.begin / blocks, end = std::min(rest.end, (tile + 1) * blocks);
         run_tile(work, run_job, grid.box(tile), {rest.begin - tile * blocks, end - tile * blocks},
@@ -81,12 +81,13 @@ public:
   }
 
 private:
-  Range channels_of(int64_t block) const {
-    return {block * width_, std::min(stencil_.target.channels, (block + 1) * width_)};
+  int64_t touched() const {
+    return conv_.output.elements(conv_.batch) + (forward_ ? 1 : 2) * conv_.input.elements(conv_.batch);
   }
 
-  void run_tile(Workspace &work, void (*run_job)(const Job &), const Box &box, Range blocks,
-                const Box &next) const {
+  Range channels_of(int64_t block) const { return part(stencil_.target.channels, blocks_, block, L); }
+
+  void run_tile(Workspace &work, RunJob run_job, const Box &box, Range blocks, const Box &next) const {
     const int64_t sources = stencil_.source.channels,
                   chunk =
                       std::min(sources, round_up(ceil_div(kChunkSteps * phases_, conv_.weight.pixels()), L));
@@ -94,12 +95,22 @@ private:
     const float *held_tensor = !forward_ ? call_.input : call_.epilogue ? call_.epilogue->residual : nullptr;
     const Staging source(stencil_.source, stencil_.source_box(box), {0, sources});
     const float *values = source.read(source_tensor, work.source);
-    PackedFilters filters(call_, forward_, width_, chunk, work.weights);
+    const int64_t chunks = ceil_div(sources, chunk),
+                  pack_size = PackedFilters::size(conv_, L * max_vectors(forward_), chunk);
+    float *packs = work.weights.get<float>((keeps_weights_ ? blocks_ * chunks : 1) * pack_size);
+    work.ahead.clear();
+    if (far_ && next.images.size() > 0) {
+      work.ahead.add(source_tensor, stencil_.source, stencil_.source_box(next), {0, sources});
+      for (const float *tensor : {held_tensor, static_cast<const float *>(call_.result)})
+        work.ahead.add(tensor, stencil_.target, stencil_.target_box(next), {0, stencil_.target.channels});
+      work.ahead.pace(box.images.size() * box.rows.size() * box.columns.size() * phases_ * chunks *
+                      blocks.size());
+    }
     const Pixel *pixels = nullptr;
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
       const Range channels = channels_of(block);
       const Staging target(stencil_.target, stencil_.target_box(box), channels);
-      if (!pixels || channels.size() < width_)
+      if (!pixels || (!stencil_.target.channels_last() && channels.size() != channels_of(block - 1).size()))
         pixels = list_pixels(work, box, source, values, target);
       const float *held = target.read(held_tensor, work.held);
       float *out = target.writable(call_.result, work.out);
@@ -108,21 +119,12 @@ private:
         epilogue = {call_.epilogue->scale + channels.begin, call_.epilogue->shift + channels.begin, held,
                     call_.epilogue->activation};
 
-      work.ahead.clear();
-      if (Lookahead::pays(conv_, sizeof(float))) {
-        const bool same_tile = block + 1 < blocks.end;
-        const Box &after = same_tile ? box : next;
-        if (!same_tile && next.images.size() > 0)
-          work.ahead.add(source_tensor, stencil_.source, stencil_.source_box(next), {0, sources});
-        for (const float *tensor : {held_tensor, static_cast<const float *>(call_.result)})
-          work.ahead.add(tensor, stencil_.target, stencil_.target_box(after),
-                         channels_of(same_tile ? block + 1 : 0));
-      }
-      work.ahead.pace(work.regions.back().pixels.end * ceil_div(sources, chunk));
-
       for (int64_t c = 0; c < sources; c += chunk) {
         const int64_t count = std::min(chunk, sources - c);
-        filters.pack(channels, {c, c + count});
+        PackedFilters filters(call_, forward_, channels, {c, c + count},
+                              packs + (keeps_weights_ ? block * chunks + c / chunk : 0) * pack_size);
+        if (!work.packed[block])
+          filters.pack();
         for (const Region &region : work.regions) {
           Read reads[kMaxTaps];
           uint64_t inside = 0;
@@ -146,6 +148,7 @@ private:
                    work.ahead});
         }
       }
+      work.packed[block] = keeps_weights_;
       target.write_back(out, call_.result);
     }
   }
@@ -245,19 +248,20 @@ private:
   const bool forward_;
   const Conv &conv_ = call_.conv;
   const std::vector<Stretch> rows_, columns_;
-  const int64_t width_; // of a block of target channels
+  const bool far_ = Lookahead::pays(conv_, sizeof(float));
+  const bool keeps_weights_ = conv_.output.channels * conv_.window <= kKeptWeights;
+  const int64_t blocks_; // of target channels
   const int64_t phases_ = stencil_.rows.phases.size() * stencil_.columns.phases.size();
 };
 
 template <class Term> void run(const Call<float> &call, const Stencil &stencil) {
-  const Pass pass(call, stencil, Term::kForward);
-  if constexpr (Term::kForward)
-    if (pass.width() == 4 * L)
-      return pass.run(run_job<Term, 4>);
-  pass.run(run_job<Term, 2>);
+  Pass(call, stencil, Term::kForward).run(run_job<Term, max_vectors(Term::kForward)>);
 }
 
-bool suits(const Conv &conv, const Image &source, const Image &target, bool forward) {
+} // namespace
+
+bool FilterLanes::suits(const Conv &conv, bool forward) {
+  const Image &source = forward ? conv.input : conv.output, &target = forward ? conv.output : conv.input;
   // Every input pixel has a phase, and a tile reads few pixels that are not under it.
   for (int axis : {0, 1}) {
     const int64_t kernel = conv.weight.size[axis], stride = conv.stride[axis], dilation = conv.dilation[axis];
@@ -270,27 +274,26 @@ bool suits(const Conv &conv, const Image &source, const Image &target, bool forw
     return image.channels <= 4096 && image.elements(1) < (1 << 28);
   };
   // Large contiguous maps fill pixel lanes well, and would have to be transposed for these.
-  const bool gains = (source.channels_last() && target.channels_last()) || conv.output.pixels() <= 1024;
-  return gains && conv.groups == 1 && conv.weight.pixels() <= kMaxTaps && moderate(source) &&
-         moderate(target) && source.channels >= L && tile_vectors(target.channels, forward);
+  const bool in_place = source.channels_last() && target.channels_last(),
+             pointwise = conv.weight.pixels() == 1;
+  // A single vector needs a load for every term, which only a pointwise forward pass makes up for.
+  const int64_t fewest = forward && !pointwise ? L : L / 2;
+  // Pixel lanes would try every tap of the input gradient on every pixel.
+  const double saved =
+      forward ? 1 : 1.0 * conv.input.pixels() / (conv.stride[0] * conv.stride[1] * conv.output.pixels());
+  const double filled = saved * target.channels / round_up(target.channels, L);
+  return (in_place || conv.output.pixels() <= 1024) && conv.groups == 1 && conv.weight.pixels() <= kMaxTaps &&
+         moderate(source) && moderate(target) && target.channels > fewest &&
+         filled >= (in_place && pointwise ? 0.7 : 0.85);
 }
 
-} // namespace
-
-template <> void FilterLanes<float>::forward(const Call<float> &call) {
-  if (call.direct || !suits(call.conv, call.conv.input, call.conv.output, true) ||
-      !measure_filters(call).expandable)
-    return PixelLanes::forward(call);
-  with_ports<float>([&](auto on_fma) { run<Forward<on_fma>>(call, Stencil::of_output(call.conv)); });
+void FilterLanes::forward(const Call<float> &call) {
+  with_ports<float>(
+      [&](auto on_fma) { run<AsForward<Minimum<float, on_fma>>>(call, Stencil::of_output(call.conv)); });
 }
 
-template <> void FilterLanes<float>::input_grad(const Call<float> &call) {
-  if (!suits(call.conv, call.conv.output, call.conv.input, false))
-    return PixelLanes::input_grad(call);
-  const Stencil stencil = Stencil::of_input(call.conv);
-  if (call.sign)
-    return run<InputGrad<Sign<float>, false>>(call, stencil);
-  with_ports<float>([&](auto on_fma) { run<InputGrad<HardTanh<float>, on_fma>>(call, stencil); });
+void FilterLanes::input_grad(const Call<float> &call) {
+  with_input_grad<float>(call.sign, [&]<class Term>(Term) { run<Term>(call, Stencil::of_input(call.conv)); });
 }
 
 } // namespace adderops

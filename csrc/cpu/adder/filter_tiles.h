@@ -33,22 +33,6 @@ struct Job { // one region against one chunk
   Lookahead &ahead;
 };
 
-template <bool OnFma> struct Forward : Minimum<float, OnFma> {
-  static constexpr bool kForward = true;
-  ADDEROPS_INLINE Vec<float> operator()(int, Vec<float> sum, Vec<float> x, Vec<float> w, Vec<float>) const {
-    return Minimum<float, OnFma>::operator()(sum, x, w);
-  }
-};
-
-template <class Slope, bool OnFma> struct InputGrad {
-  static constexpr bool kForward = false;
-  const Slope slope{};
-  ADDEROPS_INLINE Vec<float> operator()(int index, Vec<float> sum, Vec<float> g, Vec<float> w,
-                                        Vec<float> x) const {
-    return sum + g * slope(OnFma && index % 2 ? Vec<float>(_mm512_fmsub_ps(w, slope.one, x)) : w - x);
-  }
-};
-
 // A short last tile repeats its last pixel.
 template <class Term, int P, int V>
 __attribute__((noinline)) void register_tile(const Job &job, int64_t first) {
@@ -120,7 +104,11 @@ __attribute__((noinline)) void register_tile(const Job &job, int64_t first) {
 }
 
 template <class Term, int V> void run_job(const Job &job) {
-  constexpr int P = Term::kForward && V == 2 ? 8 : 6; // bound by general registers, and else by vector ones
+  if constexpr (V > 1)
+    if (job.channels <= (V - 1) * L)
+      return run_job<Term, V - 1>(job);
+  constexpr int P =
+      V <= (Term::kForward ? 3 : 1) ? 8 : 6; // bound by general registers, and else by vector ones
   for (int64_t first = 0; first < std::ssize(job.pixels); first += P)
     std::ssize(job.pixels) - first > P / 2 ? register_tile<Term, P, V>(job, first)
                                            : register_tile<Term, P / 2, V>(job, first);

@@ -7,7 +7,8 @@
 namespace adderops {
 namespace {
 
-// With fewer filters in a group, summing x costs more than the expanded forms save.
+// With fewer filters in a group, summing x costs more than the expanded forms save, unless it takes
+// a pass over the channels and one over the taps instead of one over both.
 constexpr int64_t kMinFilters = 4;
 // Elements summed in T before the sum moves to double; also a task's share of the weight.
 constexpr int64_t kPiece = 8192;
@@ -37,7 +38,7 @@ template <class T> double measure(const T *filter, const T *neighbour, int64_t s
 
 template <class T> Filters<T> measure_filters(const Call<T> &call) {
   const Conv &conv = call.conv;
-  if (conv.out_channels < kMinFilters)
+  if (conv.out_channels < (conv.weight.pixels() > 2 && conv.in_channels > 2 ? 2 : kMinFilters))
     return {};
   const int64_t filters = conv.output.channels;
   const int64_t tasks = std::clamp(filters * conv.window / (8 * kPiece), int64_t(1), filters);

@@ -3,6 +3,7 @@
 // A register tile holds a few output channels by a few vectors of pixels. Each step loads the vectors once
 // and broadcasts one weight a channel, straight from the caller's tensor.
 #include "filters.h"
+#include "shifted_rows.h"
 #include "skipping.h"
 #include "sweep.h"
 #include "terms.h"
@@ -12,7 +13,9 @@ namespace adderops {
 namespace {
 
 // The sums, the pixels, one weight, one temporary and the term's constants fill the registers.
-constexpr int tile_vectors(int rows) { return kRegisters == 32 ? (rows > 6 ? 3 : 4) : (rows > 2 ? 2 : 4); }
+constexpr int tile_vectors(int rows) {
+  return kRegisters == 32 ? (rows > 6 ? 3 : rows > 2 ? 4 : 8) : (rows > 3 ? 2 : rows > 2 ? 3 : 4);
+}
 template <class Term> constexpr int kTileRows = kRegisters == 32 ? 8 : Term::kConstants ? 5 : 6;
 
 template <class Term, int R, int V, class T>
@@ -62,15 +65,23 @@ __attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Total
 
 template <class Term, class T>
 void run(const Call<T> &call, const Sweep<T> &sweep, const T *initial, bool skipping) {
-  sweep.run([&](const Chunk<T> &chunk) {
-    const WindowSums<T> windows = Term::kExpanded ? sum_windows(chunk) : WindowSums<T>{};
-    const Totals<T> totals{windows.sums, chunk.sources.begin == 0 ? initial + chunk.first_row : nullptr};
-    if (skipping && windows.non_negative)
-      return add_minima_skipping(chunk, call.weight, totals);
+  const auto add = [&](const Chunk<T> &chunk, const Totals<T> &totals) {
     cover<kTileRows<Term>, tile_vectors>(chunk, call.weight,
                                          [&](auto rows, auto vectors, const auto &...where) {
                                            register_tiles<Term, rows, vectors>(chunk, totals, where...);
                                          });
+  };
+  const std::vector<T> zeros(Term::kExpanded ? 0 : call.conv.weight.size[1]);
+  sweep.run([&](const Chunk<T> &chunk) {
+    const WindowSums<T> windows = Term::kExpanded ? sum_windows(chunk) : WindowSums<T>{};
+    const Totals<T> totals{windows.sums, chunk.sources.begin == 0 ? initial + chunk.first_row : nullptr};
+    if (skipping && windows.non_negative)
+      add_minima_skipping(chunk, call.weight, totals);
+    else if (!Term::kExpanded && shifting_pays(chunk))
+      with_shifted_rows(chunk, totals.initial,
+                        [&](const Chunk<T> &split) { add(split, {nullptr, zeros.data()}); });
+    else
+      add(chunk, totals);
   });
 }
 
@@ -78,13 +89,18 @@ void run(const Call<T> &call, const Sweep<T> &sweep, const T *initial, bool skip
 
 template <class T> void PixelLanes<T>::forward(const Call<T> &call) {
   const Conv &conv = call.conv;
+  const Stencil stencil = Stencil::of_output(conv);
+  if (SourceLanes<T>::try_forward(call, stencil))
+    return;
   Filters<T> filters = call.direct || conv.weight.pixels() > kMaxSteps ? Filters<T>() : measure_filters(call);
+  if constexpr (kHasFilterLanes<T>)
+    if (filters.expandable && FilterLanes::suits(conv, true))
+      return FilterLanes::forward(call);
   std::vector<T> initial = std::move(filters.sums);
   initial.resize(conv.output.channels);
   for (size_t k = 0; k < initial.size(); ++k)
     initial[k] = (call.operand ? call.operand[k] : 0) - initial[k];
 
-  const Stencil stencil = Stencil::of_output(conv);
   const auto sweep_at = [&](TermCost cost) {
     return Sweep<T>({call, stencil, call.input, nullptr, call.result, cost});
   };

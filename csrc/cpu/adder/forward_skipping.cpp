@@ -129,7 +129,7 @@ template <class T> void add_minima_skipping(const Chunk<T> &chunk, const T *weig
     for (int64_t row = 0; row < chunk.rows; row += kRows)
       next = sort_steps(steps, adjacent, weight + chunk.weight + row * chunk.weight_stride,
                         chunk.weight_stride, chunk.rows - row, lists[row / kRows], next);
-    in_blocks<kVectors, 4, 2, 1>(chunk.tile.vectors, [&]<int V>(Int<V>, int64_t vector) {
+    in_blocks<kVectors, 4, 2, 1>(chunk.vectors, [&]<int V>(Int<V>, int64_t vector) {
       register_tiles<V>(chunk, first ? totals : Totals<T>{}, lists, steps.size(), vector * kLanes<T>);
     });
   });

@@ -2,6 +2,7 @@
 //
 // A register tile holds x and dx for a few input channels by a few vectors of pixels. Each step loads the
 // vectors of g once and broadcasts one weight a channel.
+#include "shifted_rows.h"
 #include "skipping.h"
 #include "sweep.h"
 #include "terms.h"
@@ -11,14 +12,16 @@ namespace {
 
 // With 16 registers x does not fit beside the sums, and is read from the stack.
 constexpr int kTileRows = kRegisters == 32 ? 6 : 4;
-constexpr int tile_vectors(int rows) { return rows == 1 ? 4 : 2; }
+constexpr int tile_vectors(int rows) {
+  return kRegisters == 32 ? (rows > 3 ? 2 : rows > 2 ? 3 : 8 / rows) : (rows == 1 ? 4 : 2);
+}
 
-template <class Slope, bool OnFma, int R, int V, class T>
+template <class Term, int R, int V, class T>
 __attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Strip<T> &strip, int64_t cell,
                                               int64_t count) {
   const auto [row, first_piece, steps, weight, weight_stride] = strip;
   constexpr int L = kLanes<T>;
-  const Slope slope;
+  const Term term;
   const bool first = chunk.sources.begin == 0 && first_piece;
   const T *weights[R];
   ADDEROPS_UNROLL
@@ -45,8 +48,8 @@ __attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Strip
       for (int r = 0; r < R; ++r) {
         const Vec<T> w = splat(weights[r][step->weight]);
         ADDEROPS_UNROLL
-        for (int v = 0; v < V; ++v) // a row's last subtraction on the multiply-add ports evens out the load
-          sums[r][v] += g[v] * slope(OnFma && v == V - 1 ? w * slope.one - x[r][v] : w - x[r][v]);
+        for (int v = 0; v < V; ++v)
+          sums[r][v] = term(r * V + v, sums[r][v], g[v], w, x[r][v]);
       }
     } while (++step != end);
     T *out = opaque(chunk.out + row * chunk.stride + cell);
@@ -60,13 +63,9 @@ __attribute__((noinline)) void register_tiles(const Chunk<T> &chunk, const Strip
 }
 
 template <class T> void add_every_term(const Chunk<T> &chunk, const T *weight, bool sign) {
-  with_slope<HardTanh, T>(sign, [&]<class Slope>(Slope) {
-    with_ports<T>([&](auto on_fma) {
-      // Only the clamp of AVX-512 runs on the adders.
-      constexpr bool kOnFma = on_fma && kVectorBytes == 64 && std::is_same_v<Slope, HardTanh<T>>;
-      cover<kTileRows, tile_vectors>(chunk, weight, [&](auto rows, auto vectors, const auto &...where) {
-        register_tiles<Slope, kOnFma, rows, vectors>(chunk, where...);
-      });
+  with_input_grad<T>(sign, [&]<class Term>(Term) {
+    cover<kTileRows, tile_vectors>(chunk, weight, [&](auto rows, auto vectors, const auto &...where) {
+      register_tiles<Term, rows, vectors>(chunk, where...);
     });
   });
 }
@@ -114,16 +113,22 @@ template <class T> double skipping_cycles(const Call<T> &call) {
 } // namespace
 
 template <class T> void PixelLanes<T>::input_grad(const Call<T> &call) {
+  if constexpr (kHasFilterLanes<T>)
+    if (FilterLanes::suits(call.conv, false))
+      return FilterLanes::input_grad(call);
   if (most_taps_miss<T>(call.conv))
     return scatter_by_windows(call);
   const Stencil stencil = Stencil::of_input(call.conv);
   clear_if_uncovered(call, stencil);
-  if (stencil.empty())
+  if (stencil.empty() || SourceLanes<T>::try_input_grad(call, stencil))
     return;
   const auto run = [&](const Sweep<T> &sweep, bool skipping) {
     sweep.run([&](const Chunk<T> &chunk) {
-      if (!skipping || !add_input_grad_skipping(chunk, call.weight))
-        add_every_term(chunk, call.weight, call.sign);
+      const auto add = [&](const Chunk<T> &each) { add_every_term(each, call.weight, call.sign); };
+      if (shifting_pays(chunk))
+        with_shifted_rows<T>(chunk, nullptr, add);
+      else if (!skipping || !add_input_grad_skipping(chunk, call.weight))
+        add(chunk);
     });
   };
   const auto sweep_at = [&](TermCost cost) {

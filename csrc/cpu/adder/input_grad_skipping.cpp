@@ -106,7 +106,7 @@ template <class T> bool add_input_grad_skipping(const Chunk<T> &chunk, const T *
     return false;
   Lists<T> *lists = list_memory.get<Lists<T>>(chunk.rows);
   for (int64_t row = 0; row < chunk.rows; ++row)
-    if (!measure_range(chunk.operand + row * chunk.stride, chunk.tile.vectors, lists[row]))
+    if (!measure_range(chunk.operand + row * chunk.stride, chunk.vectors, lists[row]))
       return false;
   const T *window_sums = sum_windows(chunk).sums;
   in_near_pieces(chunk, kVectors, [&](std::span<const Step> steps, bool first) {
@@ -114,7 +114,7 @@ template <class T> bool add_input_grad_skipping(const Chunk<T> &chunk, const T *
     for (int64_t row = 0; row < chunk.rows; ++row)
       sort_steps(steps, weight + chunk.weight + row * chunk.weight_stride, lists[row],
                  entries + row * steps.size());
-    in_blocks<kVectors, 4, 1>(chunk.tile.vectors, [&]<int V>(Int<V>, int64_t vector) {
+    in_blocks<kVectors, 4, 1>(chunk.vectors, [&]<int V>(Int<V>, int64_t vector) {
       register_tiles<V>(chunk, entries, lists, steps.size(), first ? window_sums : nullptr,
                         vector * kLanes<T>);
     });

@@ -20,11 +20,11 @@ public:
   // Prefetching costs a few percent, and repays that only if the activations may have left the last-level
   // cache.
   static bool pays(const Conv &conv, int64_t element_size) {
-    constexpr int64_t kFarBytes = 4 << 20;
+    constexpr int64_t kFarBytes = 12 << 20;
     return conv.input.elements(conv.batch) + conv.output.elements(conv.batch) > kFarBytes / element_size;
   }
 
-  void clear() { spans_.clear(), next_ = 0, lines_ = 0, at_ = end_ = 0; }
+  void clear() { spans_.clear(), next_ = 0, lines_ = 0, at_ = end_ = 0, rate_ = 0; }
 
   // Queues some channels of a box of pixels, taking every `row_step`th row.
   template <class T>

@@ -1,21 +1,27 @@
 // A block of target channels' weights for a chunk of source channels, as [tap][source][target].
 #pragma once
 
+#include "blocks.h"
 #include "staging.h"
 
 namespace adderops {
 
 class PackedFilters {
 public:
-  // Rows are `width` long, with zeros past the last target. A chunk has up to `chunk` sources.
-  PackedFilters(const Call<float> &call, bool forward, int64_t width, int64_t chunk, Scratch &memory)
-      : call_(call), forward_(forward), width_(width),
-        packed_(memory.get<float>((chunk + 2) * taps_ * width)), sums_(packed_ + chunk * taps_ * width) {}
+  // The floats that a chunk of `sources` needs.
+  static int64_t size(const Conv &conv, int64_t width, int64_t sources) {
+    return (sources + 2) * conv.weight.pixels() * width;
+  }
+
+  // Rows are whole vectors, with zeros past the last target.
+  PackedFilters(const Call<float> &call, bool forward, Range targets, Range sources, float *memory)
+      : call_(call), forward_(forward), targets_(targets), sources_(sources), packed_(memory) {}
 
   const float *data() const { return packed_; }
   int64_t tap(const Axis::Tap &i, const Axis::Tap &j) const { return (i.weight + j.weight) / tap_stride_; }
 
-  void pack(Range targets, Range sources) {
+  void pack() {
+    const Range targets = targets_, sources = sources_;
     const int64_t channel_stride = tap_stride_ == 1 ? taps_ : 1, count = sources.size(),
                   window = call_.conv.window;
     const int64_t target_stride = forward_ ? window : channel_stride,
@@ -24,8 +30,6 @@ public:
     const auto row = [packed = packed_, count, width = width_](int64_t tap, int64_t source) {
       return packed + (tap * count + source) * width;
     };
-    if (round_up(targets.size(), L) < width_)
-      std::fill(packed_, row(taps_, 0), 0.f);
     if (target_stride == 1) {
       for (int64_t s = 0; s < count; ++s)
         for (int64_t t = 0; t < taps_; ++t)
@@ -66,24 +70,26 @@ private:
   // For each tap, a row of sum |w| and a row of sum w.
   void sum_taps(int64_t count) {
     for (int64_t t = 0; t < taps_; ++t)
-      for (int64_t i = 0; i < width_; i += 2 * L) {
-        Vec<float> plain[2] = {}, absolute[2] = {};
+      in_blocks<2, 1>(width_ / L, [&]<int V>(Int<V>, int64_t first) {
+        Vec<float> plain[V] = {}, absolute[V] = {};
         for (int64_t s = 0; s < count; ++s)
-          for (int v = 0; v < 2; ++v) {
-            const Vec<float> w = load(packed_ + (t * count + s) * width_ + i + v * L);
+          for (int v = 0; v < V; ++v) {
+            const Vec<float> w = load(packed_ + (t * count + s) * width_ + (first + v) * L);
             plain[v] += w, absolute[v] += abs(w);
           }
-        for (int v = 0; v < 2; ++v)
-          store(sums_ + 2 * t * width_ + i + v * L, absolute[v]),
-              store(sums_ + (2 * t + 1) * width_ + i + v * L, plain[v]);
-      }
+        for (int v = 0; v < V; ++v) {
+          store(sums_ + 2 * t * width_ + (first + v) * L, absolute[v]);
+          store(sums_ + (2 * t + 1) * width_ + (first + v) * L, plain[v]);
+        }
+      });
   }
 
   const Call<float> &call_;
   const bool forward_;
-  const int64_t width_, taps_ = call_.conv.weight.pixels();
+  const Range targets_, sources_;
+  const int64_t width_ = round_up(targets_.size(), L), taps_ = call_.conv.weight.pixels();
   const int64_t tap_stride_ = call_.conv.weight.channels_last() ? call_.conv.in_channels : 1;
-  float *const packed_, *const sums_;
+  float *const packed_, *const sums_ = packed_ + sources_.size() * taps_ * width_;
 };
 
 } // namespace adderops

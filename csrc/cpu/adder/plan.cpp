@@ -13,15 +13,21 @@ const int64_t kCacheBytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 
 const int64_t kTargetBytes = kCacheBytes / 2, kSourceBytes = kCacheBytes / 4;
 // Terms of one target in a chunk: enough to hide the loads and stores around a register tile.
 constexpr int64_t kChunkSteps = 128;
-// The range of tile sizes. The largest holds two 32 x 32 images with their halo.
-constexpr int64_t kMaxCells = 2176, kMinCells = 64;
+// The smallest tile, and the size below which tiles are tried in finer steps.
+constexpr int64_t kMinCells = 64, kFineCells = 1088;
 // Tiles of wide images keep several rows, so that the rows above and below are a small part of the packing.
 constexpr int64_t kMinRows = 8;
 // More slices even out threads better, but each starts with a tile that nothing has prefetched.
 constexpr int64_t kSlicesPerThread = 4;
 
+// A copy repays itself if each value has more uses than this, or if channels lie a multiple of this many
+// bytes apart, and so share a few cache sets.
+constexpr int64_t kUsesInPlace = 128, kCrowdedStride = 16 << 10;
+
 // Rough costs in cycles.
 constexpr double kCopyVector = 3, kRevisitVector = 2, kMapLine = 8, kStartTile = 600;
+// From far memory: starting a run of cache lines, and a line that left the second-level cache before its use.
+constexpr double kStartRun = 6, kSpillLine = 16;
 
 } // namespace
 
@@ -32,14 +38,20 @@ Plan::Plan(const Workload &work)
       lanes_(kVectorBytes / work.element_size) {
   const Planes shared_rows(work.stencil.rows, true), own_rows(work.stencil.rows, false);
   const Planes shared_columns(work.stencil.columns, true), own_columns(work.stencil.columns, false);
+  const auto in_place = [&](const Image &image, int64_t uses) {
+    return uses * own_rows.taps * own_columns.taps <= kUsesInPlace &&
+           image.channel_stride * work.element_size % kCrowdedStride != 0;
+  };
+  source_in_place = in_place(work.stencil.source, target_channels);
+  target_in_place = in_place(work.stencil.target, source_channels);
   Plan trial = *this;
   for (const Planes *columns : {&own_columns, &shared_columns}) {
     trial.share_columns = columns->shared;
     if (columns->shared && !columns->halo)
       break;
     int64_t tiles = 0;
-    for (int64_t cells = kMaxCells; cells >= kMinCells;
-         cells = cells > kMaxCells / 2 ? cells / 2 : cells * 3 / 4) {
+    for (int64_t cells = work.cost.max_cells; cells >= kMinCells;
+         cells = cells > kFineCells ? cells / 2 : cells * 3 / 4) {
       trial.cut_pixels(shared_rows, *columns, cells);
       if (std::exchange(tiles, trial.tiles()) == trial.tiles())
         continue;
@@ -117,10 +129,37 @@ double Plan::cut_channels(const Workload &work, const Planes &rows, const Planes
   if (transposes && chunks == 1 && channel_parts_ == 1)
     bundle = std::clamp(std::min(max_sources / sources, max_targets / targets), int64_t(1),
                         ceil_div(lanes_, std::min(sources, targets)));
+  if (work.far)
+    best += fetch(work, source_bytes, target_bytes) * tiles() * blocks() / threads;
   // Even the smallest chunk or block may outgrow the cache, which smaller tiles avoid.
   const double excess =
       std::max(source_bytes / kSourceBytes, target_bytes * std::min(targets, lanes_) / kTargetBytes);
   return best * std::max(1.0, 1 + std::log2(excess) / 2);
+}
+
+// Chooses the prefetching, and returns what a tile of one block loses to memory. The bytes are one channel's.
+double Plan::fetch(const Workload &work, double source_bytes, double target_bytes) {
+  const Image &source = work.stencil.source, &target = work.stencil.target;
+  const double groups = ceil_div(groups_, group_parts_), sources = groups * source_channels,
+               targets = groups * ceil_div(target_channels, channel_parts_);
+  const double bytes = sources * source_bytes + targets * target_bytes;
+  prefetch = bytes <= kCacheBytes / 2.0 ? Prefetch::kTiles : Prefetch::kChunks;
+  // Beside the packed tile the cache holds the tensors' lines of this one and the next. A chunk of a
+  // channels-last tensor brings other channels with it.
+  const double held = prefetch == Prefetch::kTiles || source.channels_last()
+                          ? bytes
+                          : bundle * (chunk * source_bytes + targets / groups * target_bytes);
+  const double spilled = std::clamp(std::log2(8.0 * held / kCacheBytes) / 3, 0.0, 1.0);
+  const Box first = box(0);
+  const double lines = first.images.size() * (grid_.parts[2] > 1 ? first.rows.size() : 1);
+  const auto runs = [&](const Image &image, double channels) {
+    if (!image.channels_last())
+      return lines * channels;
+    return channels < image.channels ? 1.0 * first.images.size() * first.rows.size() * first.columns.size()
+                                     : lines;
+  };
+  return spilled * bytes / 64 * kSpillLine +
+         (runs(source, sources) + runs(target, targets) * work.target_buffers) * kStartRun;
 }
 
 Block Plan::block(int64_t index) const {

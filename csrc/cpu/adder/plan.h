@@ -26,8 +26,9 @@ struct Block {
 
 // In cycles, where a multiply-add of two vectors takes 0.5.
 struct TermCost {
-  double vector;       // of terms
-  double weight = 0.6; // each weight, in each tile
+  double vector;            // of terms
+  double weight = 0.6;      // each weight, in each tile
+  int64_t max_cells = 2176; // of a tile: two 32 x 32 images with their halo
 };
 
 struct Workload {
@@ -37,7 +38,11 @@ struct Workload {
   TermCost cost;
   int64_t target_buffers; // tensors that are packed as the targets are
   int64_t max_slices;
+  bool far; // whether the activations may have left the last-level cache
 };
+
+// How far ahead of the arithmetic memory is fetched.
+enum class Prefetch { kNothing, kChunks, kTiles };
 
 // A task is one block over one slice of the tiles.
 class Plan {
@@ -52,6 +57,8 @@ public:
   int64_t source_channels, target_channels; // of one group
   double cycles = INFINITY;                 // the estimate
   int64_t threads, slices = 1;
+  bool source_in_place, target_in_place; // for the tiles that allow it
+  Prefetch prefetch = Prefetch::kNothing;
   bool share_rows = false, share_columns = false; // see Planes
   int64_t chunk = 1;                              // source channels of one group that are packed at a time
   int64_t bundle = 1; // groups that are packed at a time; more than one only if they fit whole
@@ -59,6 +66,7 @@ public:
 private:
   void cut_pixels(const Planes &rows, const Planes &columns, int64_t cells);
   double cut_channels(const Workload &work, const Planes &rows, const Planes &columns);
+  double fetch(const Workload &work, double source_bytes, double target_bytes);
 
   Grid grid_;
   int64_t groups_, lanes_, group_parts_ = 1, channel_parts_ = 1;

@@ -243,7 +243,7 @@ template <class T> void RowPairs<T>::forward(const Call<T> &call) {
           out[i * a.output_stride + j] += bias[group * conv.out_channels + (along_input ? i : j)];
   });
   if (call.epilogue && !call.direct)
-    call.epilogue->apply(call.result, conv.output, {0, conv.output.elements(conv.batch)});
+    call.epilogue->apply(call);
 }
 
 template <class T> void RowPairs<T>::input_grad(const Call<T> &call) {

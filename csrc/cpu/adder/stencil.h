@@ -64,6 +64,15 @@ struct Stencil {
   Box source_box(const Box &targets) const;
   Box target_box(const Box &targets) const;
 
+  // Between channels, in the weight.
+  struct Strides {
+    int64_t source, target;
+  };
+  Strides weight_strides(const Conv &conv) const {
+    return &target == &conv.input ? Strides{conv.window, conv.weight.channel_stride}
+                                  : Strides{conv.weight.channel_stride, conv.window};
+  }
+
   bool empty() const { return rows.phases.empty() || columns.phases.empty(); }
 };
 

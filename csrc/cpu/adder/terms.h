@@ -108,6 +108,40 @@ template <class T> struct Sign {
   }
 };
 
+// A term of the input gradient. `index` counts a tile's terms: every other subtraction moves to the
+// multiply-add ports, which evens out the load.
+template <class T, class Slope, bool OnFma> struct InputGrad {
+  static constexpr bool kForward = false;
+  const Slope slope{};
+
+  ADDEROPS_INLINE Vec<T> operator()([[maybe_unused]] int index, Vec<T> sum, Vec<T> g, Vec<T> w,
+                                    Vec<T> x) const {
+#ifdef __AVX512F__
+    if constexpr (OnFma)
+      if (index % 2) // an intrinsic, or the compiler would share w * 1 among the terms
+        return sum + g * slope(_mm512_fmsub_ps(w, slope.one, x));
+#endif
+    return sum + g * slope(w - x);
+  }
+};
+
+// A forward term with the arguments of InputGrad, for the tiles that serve both passes.
+template <class Term> struct AsForward : Term {
+  static constexpr bool kForward = true;
+
+  template <class V> ADDEROPS_INLINE V operator()(int, V sum, V x, V w, V) const {
+    return Term::operator()(sum, x, w);
+  }
+};
+
+// Calls body with the InputGrad for this form and processor.
+template <class T, class Body> void with_input_grad(bool sign, const Body &body) {
+  if (sign)
+    return body(InputGrad<T, Sign<T>, false>{});
+  // Only the clamp of AVX-512 runs on the adders.
+  with_ports<T>([&](auto on_fma) { body(InputGrad < T, HardTanh<T>, on_fma && kVectorBytes == 64 > {}); });
+}
+
 // Calls body with the slope of the sign form, or else with `Surrogate`.
 template <template <class> class Surrogate, class T, class Body>
 void with_slope(bool sign, const Body &body) {

@@ -19,13 +19,28 @@ struct Step {
 };
 
 template <class T> struct Tile {
-  void lay_out(const Box &box, const Stencil &stencil, const Planes &rows, const Planes &columns);
+  explicit Tile(Lookahead &ahead) : source_map(ahead), target_map(ahead) {}
+  // Tiles of one shape differ only in their origins, so the rest is kept if `like` is the box before and
+  // has this one's shape. Returns whether the rest changed.
+  bool lay_out(const Box &box, const Box *like, const Stencil &stencil, const Planes &rows,
+               const Planes &columns, bool fused);
+
+  // Reads or writes the tensors in place where they look just as the packed tile would.
+  void avoid_copies(const Stencil &stencil, int64_t images, bool of_source, bool of_target);
+
+  int64_t source_origin, target_origin; // the offsets that the maps count from
 
   CellMap<T> source_map, target_map; // the latter holds one phase after another
   int64_t vectors;                   // of one phase
+  int64_t source_cells;              // that the targets read
   int64_t source_vectors;            // of one channel
-  std::vector<Step> taps;            // the steps of one source channel
-  std::vector<Range> phases;         // each one's part of `taps`
+  int64_t cells, pitch, width; // of one phase: all, from line to line, and those of a line that are not halo
+  std::vector<Step> taps;      // the steps of one source channel
+  struct Phase {
+    Range taps;
+    int64_t columns; // see Chunk
+  };
+  std::vector<Phase> phases;
 };
 
 } // namespace adderops

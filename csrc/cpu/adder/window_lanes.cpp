@@ -132,7 +132,7 @@ template <class T> void WindowLanes<T>::forward(const Call<T> &call) {
             T((call.operand ? call.operand[k + r] : 0) - totals[p][r]);
   });
   if (call.epilogue)
-    call.epilogue->apply(call.result, conv.output, {0, conv.output.elements(conv.batch)});
+    call.epilogue->apply(call);
 }
 
 template <class T> void WindowLanes<T>::input_grad(const Call<T> &call) {

@@ -9,7 +9,8 @@ template <class T> WindowSums<T> sum_windows(const Chunk<T> &chunk) {
   constexpr int L = kLanes<T>;
   const Tile<T> &tile = chunk.tile;
   const int64_t stride = tile.source_map.stride();
-  T *planes = chunk.scratch.template get<T>(stride + tile.vectors * L), *sums = planes + stride;
+  T *planes = chunk.scratch.template get<T>((tile.source_vectors + 1 + tile.vectors) * L);
+  T *sums = planes + (tile.source_vectors + 1) * L;
   Bits<Vec<T>> signs{};
   const auto add_up = [&](int64_t vectors, int64_t count, const auto &addend, T *to) {
     in_blocks<8, 2, 1>(vectors, [&]<int V>(Int<V>, int64_t vector) {

@@ -1,0 +1,61 @@
+// The parts of the weight gradient: its forms, and the ways of adding some pixels to it.
+#pragma once
+
+#include <optional>
+
+#include "chunk.h"
+#include "terms.h"
+#include "window_walk.h"
+
+namespace adderops {
+
+// Stands in for a slope in the expanded form, whose tiles keep no weights and so have room for more sums.
+struct Expanded {};
+template <class Slope> constexpr bool kIsExpanded = std::is_same_v<Slope, Expanded>;
+
+enum class Form { kExpanded, kFull, kSign };
+
+template <class T, class Body> void with_form(Form form, const Body &body) {
+  form == Form::kExpanded ? body(Expanded{}) : with_slope<Identity, T>(form == Form::kSign, body);
+}
+
+template <class Slope, class V> ADDEROPS_INLINE V add_term(const Slope &slope, V sum, V g, V x, V w) {
+  if constexpr (kIsExpanded<Slope>)
+    return sum + g * x;
+  else
+    return sum + g * slope(x - w);
+}
+
+// Rough cycles for one vector of terms, and for summing a vector's lanes into the gradient.
+inline constexpr double kTermCycles = 0.6, kSumCycles = 2.7;
+
+// Some filters of one group, and where their gradient goes.
+template <class T> struct Rows {
+  Form form;
+  int64_t count, stride;
+  const T *weight;
+  const T *g_sums; // of each row, for the expanded form
+  T *out;          // laid out as `weight` is
+  bool overwrite;
+};
+
+// With pixels in the lanes.
+template <class T> void add_by_pixels(const Chunk<T> &chunk, const Rows<T> &rows);
+
+// One vector of a window, whose elements are neighbours in the weight too.
+struct Run {
+  int64_t source, weight, lanes;
+};
+
+template <class T> struct Windows {
+  std::span<const Run> runs;
+  std::span<const Pixel> pixels;
+  const T *x, *g;   // a whole vector of x can be loaded at every run
+  int64_t g_stride; // between rows
+};
+
+// With window elements in the lanes.
+template <class T>
+void add_by_windows(const Windows<T> &windows, const Rows<T> &rows, Lookahead &ahead, Scratch &scratch);
+
+} // namespace adderops
