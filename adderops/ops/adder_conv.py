@@ -6,7 +6,7 @@ argument so that it reaches a backward pass that runs later, on another thread o
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -175,6 +175,15 @@ def backward(
     )
 
 
+def negated(
+    rule: Callable[..., tuple[Tensor | None, ...]], grad: Tensor, saved: Sequence[Tensor], *rest: Any
+) -> tuple[Tensor | None, ...]:
+    """The negatives of `rule(grad, saved, *rest)`. It is linear, so whichever side is smaller is negated."""
+    if is_plain((grad,)) and grad.numel() < saved[0].numel() + saved[1].numel():
+        return rule(-grad, saved, *rest)
+    return tuple(None if each is None else each.neg_() for each in rule(grad, saved, *rest))
+
+
 def _portable(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     input, weight, bias = tensors
     distance = adder_portable.distances(input, weight, ConvGeometry(*options[:4]))
@@ -209,7 +218,7 @@ def _distance(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -
 distance: Operator = Operator(
     f"window_distance{_FORWARD}",
     compute=_distance,
-    backward=lambda *call: tuple(None if each is None else each.neg_() for each in backward(*call)),
+    backward=functools.partial(negated, backward),
     saved=2,
     tangent=lambda *call: -adder_derivatives.output_tangent(*call),
     vmap=lambda *call: mapped(distance, (MAPS, PARAMETER, PARAMETER), MAPS, *call),

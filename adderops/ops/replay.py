@@ -54,20 +54,21 @@ class Replay:
             if not any(grad.stride()):  # the gradient of a sum
                 tensors = *saved, replay._new_output().copy_(grad)
             if tuple(map(describe, tensors)) == replay._own:
-                return replay._by_kernels(tensors, needs)
+                if replay._negated:
+                    return adder_conv.negated(replay._by_kernels, tensors[2], saved, needs)
+                return replay._by_kernels(tensors[2], saved, needs)
         return replay._by_operators(tensors, needs)
 
-    def _by_kernels(self, tensors: Any, needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    def _by_kernels(
+        self, grad: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
+    ) -> tuple[Tensor | None, ...]:
         grads: list[Tensor | None] = [None, None, None]
         for side, (new, launch) in enumerate(self._gradients):
             if needs[side]:
                 grads[side] = result = new()
-                launch(*tensors, result)
-                if self._negated:
-                    result.neg_()
+                launch(*saved, grad, result)
         if needs[2]:
-            grad = tensors[2].as_strided(*self._maps[2][:2]) if self.reshapes else tensors[2]
-            grads[2] = adder_conv.bias_grad(grad)
+            grads[2] = adder_conv.bias_grad(grad.as_strided(*self._maps[2][:2]) if self.reshapes else grad)
         return tuple(grads)
 
     def _by_operators(self, tensors: Sequence[Tensor], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
