@@ -36,8 +36,12 @@ def calibrated(model: nn.Module, x: Tensor) -> nn.Module:
     return model.eval()
 
 
+def in_layout(model: nn.Module, layout: torch.memory_format) -> nn.Module:
+    return copy.deepcopy(model).to(memory_format=layout)
+
+
 def arranged(model: nn.Module, x: Tensor, layout: torch.memory_format) -> tuple[nn.Module, Tensor]:
-    return copy.deepcopy(model).to(memory_format=layout), x.contiguous(memory_format=layout)
+    return in_layout(model, layout), x.contiguous(memory_format=layout)
 
 
 def inference(model: nn.Module, x: Tensor, prepare: Callable[[Any], Any] = lambda model: model) -> Contender:
