@@ -149,7 +149,9 @@ typedef struct {
   adderops_norm norm[2];
   void *input_grad, *weight_grad;
   adderops_norm_grad norm_grad[2];
-  void *workspace; /* CUDA only */
+  /* On the CPU: float32 maps like the input, for the backward pass of 16-bit maps that has a weight and the
+   * first norm's batch statistics. Otherwise NULL there. */
+  void *workspace;
 } adderops_ghost_tensors;
 
 typedef const char *adderops_ghost_fn(const adderops_ghost *, const adderops_ghost_tensors *,
@@ -162,12 +164,11 @@ ADDEROPS_API adderops_ghost_fn adderops_ghost_backward;
 ADDEROPS_API const char *adderops_ghost_workspace(const adderops_ghost *, const adderops_workspace_tensors *,
                                                   const adderops_runtime *);
 
-/* The forward pass of a 1x1 convolution and the Ghost operator, channels-last and without batch statistics.
- * CPU only. */
+/* The forward pass of a 1x1 convolution and the Ghost operator, without batch statistics. CPU only. */
 
 typedef struct {
-  adderops_ghost ghost; /* its input is the convolution's output */
-  int64_t channels;     /* of the convolution's input */
+  adderops_ghost ghost;          /* its input is the convolution's output */
+  int64_t channels, input_dtype; /* of the convolution's input, which is computed in the same type */
 } adderops_ghost_module;
 
 typedef struct {
@@ -198,8 +199,17 @@ typedef const char *adderops_pointwise_fn(const adderops_pointwise *, const adde
 
 ADDEROPS_API adderops_pointwise_fn adderops_pointwise_forward;
 ADDEROPS_API adderops_pointwise_fn adderops_pointwise_weight_grad;
-ADDEROPS_API adderops_pointwise_fn adderops_channel_scale;
-ADDEROPS_API adderops_pointwise_fn adderops_channel_dot;
+
+typedef struct {
+  int64_t batch, channels, maps[2], gates[2]; /* heights and widths */
+  int64_t channels_last, dtype;
+} adderops_gating;
+
+typedef const char *adderops_gating_fn(const adderops_gating *, const adderops_pointwise_tensors *,
+                                       const adderops_runtime *);
+
+ADDEROPS_API adderops_gating_fn adderops_channel_scale;
+ADDEROPS_API adderops_gating_fn adderops_channel_dot;
 
 /* Fused Ghost programs, which adderops/backends/ghost_program.py defines. CPU only. */
 
@@ -227,16 +237,16 @@ typedef struct {
 } adderops_ghost_step;
 
 typedef struct {
-  int64_t steps, batch, dtype;
-  int64_t arena;         /* elements for each sample */
-  int64_t channels_last; /* of the input, which only convolutions wider than 1x1 can read otherwise */
+  int64_t steps, batch;
+  int64_t dtype, channels_last; /* of the input and the output; beside 16-bit ones, all else is float32 */
+  int64_t arena;                /* elements for each sample */
 } adderops_ghost_program;
 
 typedef struct {
   const adderops_ghost_step *steps;
   void *packed;             /* its contents depend on the instruction set */
   const void *dense, *fine; /* for packing */
-  const void *input;        /* for running, as is the channels-last output */
+  const void *input;        /* for running, as is the output */
   void *output;
 } adderops_ghost_program_tensors;
 

@@ -70,7 +70,8 @@ def test_opcheck_of_programs():
         (products.pointwise, (3, 5, 1, 1), (True, None)),
         (products.pointwise_weight_grad, (2, 5, 2, 3), (None,)),
         (products.channel_scale, (2, 3, 1, 1), (None,)),
-        (products.channel_dot, (2, 3, 2, 3), (None,)),
+        (products.channel_scale, (2, 3, 1, 2), (None,)),
+        (products.channel_dot, (2, 3, 2, 3), (1, 2, None)),
     ],
 )
 def test_products_pass_opcheck_and_gradcheck(operator, shape, options):

@@ -39,7 +39,7 @@ def ghost_params(
     """`channels` stands in for the input's."""
     size = (input.shape[0], channels, *input.shape[2:]) if channels else input.shape
     shapes = size, output.shape, (0, 1, 1, 1) if weight is None else weight.shape
-    return _ghost_params(shapes, geometry, input.dtype, (first.batch, second.batch), (first.eps, second.eps))
+    return _ghost_params(shapes, geometry, output.dtype, (first.batch, second.batch), (first.eps, second.eps))
 
 
 @functools.lru_cache(maxsize=4096)

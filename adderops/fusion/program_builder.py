@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from adderops.backends.ghost_program import Program, Step
 from adderops.layers import fusible
 from adderops.layers.fused_ghost import FusedGhost
-from adderops.ops.ghost import PRECISION
+from adderops.ops.ghost_call import PRECISION
 
 
 class Unfusible(Exception):

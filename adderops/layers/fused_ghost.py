@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from adderops import backends
 from adderops.backends.ghost_program import parse
 from adderops.layers import fusible, stages
-from adderops.ops.ghost import PRECISION
+from adderops.ops.ghost_call import PRECISION
 from adderops.ops.ghost_program import call_program, compose, ghost_program, views
 
 

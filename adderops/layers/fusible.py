@@ -14,7 +14,7 @@ from torch.nn.modules import module as torch_module
 from adderops import backends
 from adderops.backends.ghost_interface import KERNEL_SIZES, STRIDES
 from adderops.ops.dispatch import is_plain as is_plain_call
-from adderops.ops.ghost import PRECISION
+from adderops.ops.ghost_call import PRECISION
 
 _ACTIVATIONS = {
     nn.Identity: "identity",

@@ -99,7 +99,7 @@ class GhostModule(nn.Module):
             rest: Any = None
             if cheap and (activation := shared_activation(primary, cheap)):
                 rest = norm, cheap[0], cheap[1], activation, self.out_chs, residual
-            if rest and stages.is_own_convolution(x, conv):
+            if rest and stages.joins_operator(x, conv):
                 return stages.fused(x, *rest, primary=conv.weight)
             raw = stages.convolve(x, conv)
             if cheap_operation is None:
@@ -142,8 +142,7 @@ class GhostModuleV2(GhostModule):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         gate = self.gate_fn(stages.conv_norms(F.avg_pool2d(x, 2), self.short_conv, 3))
-        maps = super().forward(x)
-        return stages.add(maps * F.interpolate(gate, maps.shape[2:], mode="nearest"), residual)
+        return stages.add(stages.scale(super().forward(x), gate, resize=True), residual)
 
 
 class SqueezeExcite(nn.Module):

@@ -1,6 +1,5 @@
 """Runs of modules, as one Ghost operator where it can stand in for them and one by one where it cannot."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,13 +9,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from adderops import backends
 from adderops.layers import fusible
 from adderops.ops.bilinear import DTYPES
-from adderops.ops.ghost import PRECISION, call_ghost
+from adderops.ops.ghost import call_ghost
+from adderops.ops.ghost_call import PRECISION, convolved_dtype
 from adderops.ops.ghost_module import call_module
-from adderops.ops.pointwise import channel_scale, pointwise
+from adderops.ops.pointwise import channel_scale, covers, gated, pointwise
 
 _NO_NORM = (None, None, None, None, 0.0, False)
 _AFFINE = ("weight", "bias")
 _STATE = (*_AFFINE, "running_mean", "running_var")
+# Our products are float32. With more input channels, a processor's 16-bit instructions save more than fusing.
+_AUTOCAST_DEPTH = 256
 
 
 def add(maps: Tensor, residual: Tensor | None) -> Tensor:
@@ -34,32 +36,43 @@ def pool(maps: Tensor) -> Tensor:
     return maps.sum((2, 3), keepdim=True) / (maps.shape[2] * maps.shape[3])
 
 
-def _has_products(input: Any) -> bool:
+def _is_on_cpu_backend(input: Any) -> bool:
     """Whether the CPU backend's products may run. Compilers and exporters do better with torch's."""
     return (
         not torch.compiler.is_compiling()
         and fusible.takes(input)
         and input.is_cpu
-        and input.dtype in DTYPES
-        and not torch.is_autocast_enabled("cpu")
         and backends.select(None, input.device, input.dtype) == "cpu"
     )
 
 
-def is_own_convolution(input: Tensor, conv: nn.Module) -> bool:
-    return _has_products(input) and fusible.is_narrow_pointwise(conv)
+def _has_products(input: Any) -> bool:
+    return _is_on_cpu_backend(input) and input.dtype in DTYPES and not torch.is_autocast_enabled("cpu")
+
+
+def joins_operator(input: Tensor, conv: Any) -> bool:
+    """Whether `fused` may take this convolution as its `primary`."""
+    if not (_is_on_cpu_backend(input) and fusible.is_narrow_pointwise(conv)):
+        return False
+    return conv.in_channels <= _AUTOCAST_DEPTH if torch.is_autocast_enabled("cpu") else input.dtype in DTYPES
 
 
 def convolve(input: Tensor, conv: Any) -> Tensor:
-    if is_own_convolution(input, conv):
+    if _has_products(input) and fusible.is_narrow_pointwise(conv):
         return pointwise((input, conv.weight), (False, backends.chosen()))
     return conv(input)
 
 
-def scale(maps: Tensor, gates: Tensor) -> Tensor:
-    if _has_products(maps) and gates.shape == (*maps.shape[:2], 1, 1) and gates.dtype == maps.dtype:
+def scale(maps: Tensor, gates: Tensor, resize: bool = False) -> Tensor:
+    """The product. The gates are broadcast or, with `resize`, resized by nearest neighbours."""
+    if (
+        _has_products(maps)
+        and (gates.dtype, gates.dim()) == (maps.dtype, 4)
+        and (resize or gates.shape[2:] == (1, 1))
+        and covers(maps.shape, gates.shape)
+    ):
         return channel_scale((maps, gates), (backends.chosen(),))
-    return maps * gates
+    return gated(maps, gates) if resize else maps * gates
 
 
 def norm_act(
@@ -101,12 +114,12 @@ def fused(
 ) -> Tensor:
     """The operator on modules that `fusible` accepts. Without `first` it takes the depthwise form.
 
-    `primary` is the weight of a convolution that comes before, if `is_own_convolution`.
+    `primary` is the weight of a convolution that comes before, if it `joins_operator`.
     """
     dtype = PRECISION[input.dtype]
     weight, stride = (None, 1) if conv is None else (_attribute(conv, "weight", dtype), conv.stride[0])
     inside = residual is not None and (residual.dtype, residual.shape) == (
-        input.dtype,
+        input.dtype if primary is None else convolved_dtype(input),
         (input.shape[0], channels, *input.shape[2:]),
     )
     arguments = (
@@ -124,19 +137,19 @@ def fused(
     output, mean1, var1, mean2, var2 = (
         call_ghost(*arguments) if primary is None else call_module(primary, *arguments)
     )
-    tracked = [each for each in ((first, mean1, var1), (second, mean2, var2)) if _tracks(each[0])]
-    if tracked:
-        _update_running_statistics(tracked, output.numel() // channels)
+    for norm, mean, var in ((first, mean1, var1), (second, mean2, var2)):
+        if _tracks(norm):
+            _update_running_statistics(norm, mean, var, output.numel() // channels)
     return output if inside else add(output, residual)
 
 
-def _attribute(module: nn.Module, name: str, dtype: torch.dtype) -> Any:
-    """A parameter or buffer, widened if it is 16-bit. Its dictionary is much quicker than getattr."""
+def _attribute(module: nn.Module, name: str, dtype: torch.dtype | None = None) -> Any:
+    """A parameter or buffer, as `dtype` if it is 16-bit. Its dictionary is much quicker than getattr."""
     if name in module._parameters:
         tensor: Tensor | None = module._parameters[name]
     else:
         tensor = module._buffers[name] if name in module._buffers else getattr(module, name)
-    return tensor.to(dtype) if tensor is not None and tensor.dtype.itemsize == 2 else tensor
+    return tensor.to(dtype) if dtype and tensor is not None and tensor.dtype.itemsize == 2 else tensor
 
 
 def _norm_arguments(norm: Any, dtype: torch.dtype) -> tuple[Any, ...]:
@@ -153,24 +166,22 @@ def _tracks(norm: Any) -> bool:
         isinstance(norm, _BatchNorm)
         and norm.training
         and norm.track_running_stats
-        and norm.running_mean is not None
+        and _attribute(norm, "running_mean") is not None
     )
 
 
-def _update_running_statistics(tracked: Sequence[tuple[Any, Tensor, Tensor]], count: int) -> None:
-    """As BatchNorm2d does, from the means and biased variances of `count` values. Never waits for a GPU."""
-    counters = [norm.num_batches_tracked for norm, _, _ in tracked]
-    for counter in counters:
-        if counter is not None:
-            counter.add_(1)
+def _update_running_statistics(norm: Any, mean: Tensor, var: Tensor, count: int) -> None:
+    """As BatchNorm2d does, from the mean and biased variance of `count` values. Never waits for a GPU."""
+    counter, momentum = _attribute(norm, "num_batches_tracked"), norm.momentum
+    if counter is not None:
+        counter.add_(1)
     if count == 0:
         return
-    for (norm, mean, var), counter in zip(tracked, counters, strict=True):
-        momentum, running_mean, running_var = norm.momentum, norm.running_mean, norm.running_var
-        if momentum is None:
-            momentum = 0.0 if counter is None else counter.to(mean.dtype).reciprocal()
-        for running, value in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
-            if running.dtype == value.dtype:
-                running.lerp_(value, momentum)
-            else:
-                running.copy_(running.to(value.dtype).lerp(value, momentum))
+    if momentum is None:
+        momentum = 0.0 if counter is None else counter.to(mean.dtype).reciprocal()
+    for name, value in (("running_mean", mean), ("running_var", var * (count / (count - 1)))):
+        running = _attribute(norm, name)
+        if running.dtype == value.dtype:
+            running.lerp_(value, momentum)
+        else:
+            running.copy_(running.to(value.dtype).lerp(value, momentum))

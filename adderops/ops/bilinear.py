@@ -42,15 +42,13 @@ def bilinear(
                 f"with {other.dtype} of shape {tuple(other.shape)} on {other.device}"
             )
         own, plain = layout.memory_format(maps), torch.contiguous_format
-        result = torch.empty(size, dtype=dtype, device=device, memory_format=plain if reduces else own)
+        is_weight = reduces and size[2] == size[3] == 1  # either layout is the same memory
+        result = torch.empty(size, dtype=dtype, device=device, memory_format=plain if is_weight else own)
         if tracing:
             return result
         if not (maps.numel() and other.numel()) or backends.select(options[-1], device, dtype) != "cpu":
             return result.copy_(formula(tensors, options))
-        maps, other = (
-            maps.contiguous(memory_format=own),
-            other.contiguous(memory_format=own if reduces else plain),
-        )
+        maps, other = maps.contiguous(memory_format=own), other.contiguous(memory_format=own)
         getattr(backends.kernels("cpu", "pointwise"), name)(maps, other, *options[:-1], own != plain, result)
         return result
 

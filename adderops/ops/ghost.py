@@ -10,28 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
-from adderops import backends
-from adderops.backends.ghost_interface import (
-    ACTIVATIONS,
-    KERNEL_SIZES,
-    STRIDES,
-    GhostGeometry,
-    GhostGradients,
-    GhostKernels,
-    Norm,
-)
+from adderops.backends.ghost_interface import GhostGeometry, Norm
 from adderops.backends.reference.ghost import formula
-from adderops.ops import layout
-from adderops.ops.dispatch import is_plain
-
-# The dtype of the parameters and of the arithmetic, for each dtype of the maps.
-PRECISION = {
-    torch.float64: torch.float64,
-    torch.float32: torch.float32,
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-}
+from adderops.ops.ghost_call import PRECISION, Call, direct, tensors_among
 
 _NORM = "Tensor? weight{0}, Tensor? bias{0}, Tensor? mean{0}, Tensor? var{0}, float eps{0}, bool batch{0}"
 _SHARED = f"{_NORM.format(1)}, {_NORM.format(2)}, int channels, int stride, bool keep, str activation"
@@ -52,166 +35,9 @@ ghost = torch.ops.adderops.ghost.default
 ghost_grad = torch.ops.adderops.ghost_grad.default
 
 
-def _output_shape(
-    input: Sequence[int], weight: Sequence[int] | None, channels: int, geometry: GhostGeometry
-) -> tuple[int, ...]:
-    stride, keep, activation, _ = geometry
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
-    if stride not in ((1,) if keep else STRIDES):
-        raise ValueError(f"stride must be 1, or 2 without the primary half, got {stride}")
-    if any(size == 0 for size in input[1:]):
-        raise RuntimeError(f"only the batch dimension may be empty, got an input of shape {tuple(input)}")
-    cheap = 0 if weight is None else weight[0]
-    if weight is not None and not (
-        len(weight) == 4
-        and weight[1] == 1
-        and cheap > 0
-        and cheap % input[1] == 0
-        and all(any(size == known for known in KERNEL_SIZES) for size in weight[2:])
-    ):
-        raise RuntimeError(
-            f"expected a depthwise weight for {input[1]} channels with sizes among {KERNEL_SIZES}, "
-            f"got shape {tuple(weight)}"
-        )
-    if not keep and cheap != input[1]:
-        raise RuntimeError("without the primary half, the weight needs one filter for each input channel")
-    most = input[1] + cheap if keep else cheap
-    if not input[1] <= channels <= most:
-        raise RuntimeError(f"channels must lie between {input[1]} and {most}, got {channels}")
-    return input[0], channels, (input[2] - 1) // stride + 1, (input[3] - 1) // stride + 1
-
-
-# Symbolic sizes cannot be hashed, so tracing goes around the cache.
-_cached_output_shape = functools.lru_cache(maxsize=4096)(_output_shape)
-
-
-def _mismatch(
-    name: str, tensor: Tensor, shape: Any, dtype: torch.dtype, device: torch.device
-) -> RuntimeError:
-    return RuntimeError(
-        f"expected the {name} to be {dtype} of shape {tuple(shape)} on {device}, "
-        f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
-    )
-
-
-class Call:
-    """The checked arguments that the operator and its gradient share, as kernels take them.
-
-    With `primary`, the operator's input will be that many channels convolved from `input`.
-    """
-
-    def __init__(
-        self, tracing: bool, input: Tensor, weight: Tensor | None, arguments: Sequence[Any], primary: int = 0
-    ) -> None:
-        size: Any = input.shape
-        if len(size) != 4 or input.dtype not in PRECISION:
-            raise RuntimeError(
-                f"expected a 4-D floating-point input, got {input.dtype} of shape {tuple(size)}"
-            )
-        channels, stride, keep, activation, self.backend = arguments[12:]
-        self.dtype, self.device = PRECISION[input.dtype], input.device
-        channels_last = layout.is_channels_last(size, input.stride())
-        self.format = torch.channels_last if channels_last else torch.contiguous_format
-        self.geometry = GhostGeometry(stride, keep, activation, channels_last)
-        if primary:
-            size = size[0], primary, size[2], size[3]
-        filters = None if weight is None else weight.shape
-        plan: Any = _output_shape if tracing else _cached_output_shape
-        self.shape = plan(size, filters, channels, self.geometry)
-        self.input = input.contiguous(memory_format=self.format)
-        self.weight = None if weight is None else self._parameter("weight", weight, filters)
-        self.sizes = size[1] if keep else 0, 0 if filters is None else filters[0]
-        self.norms = self._norm(arguments[:6], self.sizes[0]), self._norm(arguments[6:12], self.sizes[1])
-
-    def _parameter(self, name: str, tensor: Tensor, shape: Any) -> Tensor:
-        if tensor.shape != shape or tensor.dtype is not self.dtype or tensor.device != self.device:
-            raise _mismatch(name, tensor, shape, self.dtype, self.device)
-        return tensor.contiguous()
-
-    def _norm(self, fields: Sequence[Any], size: int) -> Norm:
-        weight, bias, mean, var, eps, batch = fields
-        if (mean is None) != (var is None):
-            raise RuntimeError("a norm needs both its mean and its variance, or neither")
-        if batch and (size == 0 or self.shape[0] * self.shape[2] * self.shape[3] == 1):
-            raise ValueError(
-                f"Expected more than 1 value per channel when training, got input size {self.shape}"
-            )
-        shape, check = (size,), self._parameter
-        if weight is not None:
-            weight = check("norm's weight", weight, shape)
-        if bias is not None:
-            bias = check("norm's bias", bias, shape)
-        if mean is not None:
-            mean, var = check("norm's mean", mean, shape), check("norm's variance", var, shape)
-        return Norm(weight, bias, mean, var, eps, batch)
-
-    def like_output(self, name: str, maps: Any) -> Any:
-        if maps is None:
-            return None
-        if maps.shape != self.shape or maps.dtype is not self.input.dtype or maps.device != self.device:
-            raise _mismatch(name, maps, self.shape, self.input.dtype, self.device)
-        return maps.contiguous(memory_format=self.format)
-
-    def new_maps(self, shape: Sequence[int]) -> Tensor:
-        return torch.empty(shape, dtype=self.input.dtype, device=self.device, memory_format=self.format)
-
-    def new(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
-
-    def kernels(self) -> GhostKernels:
-        return backends.kernels(backends.select(self.backend, self.device, self.input.dtype), "ghost")
-
-
-def _forward(
-    tracing: bool, input: Tensor, weight: Tensor | None, residual: Tensor | None, *arguments: Any
-) -> Sequence[Any]:
-    call = Call(tracing, input, weight, arguments)
-    residual = call.like_output("residual", residual)
-    results: list[Any] = [call.new_maps(call.shape)]
-    norms = []
-    for norm, size in zip(call.norms, call.sizes, strict=True):
-        statistics = (call.new(size), call.new(size)) if norm.batch else (None, None)
-        norms.append(Norm(*norm[:2], statistics[0], statistics[1], norm.eps, True) if norm.batch else norm)
-        results += statistics
-    if tracing:
-        return results
-    if not call.shape[0]:
-        return _zeroed(results)
-    call.kernels().forward(call.input, call.weight, residual, norms[0], norms[1], call.geometry, results[0])
-    return results
-
-
-def _gradient(
-    tracing: bool, input: Tensor, weight: Tensor | None, grad: Tensor, *arguments: Any
-) -> Sequence[Any]:
-    call = Call(tracing, input, weight, arguments)
-    grad = call.like_output("gradient", grad)
-    results: list[Any] = [call.new_maps(input.shape), None if weight is None else call.new(*weight.shape)]
-    for norm, size in zip(call.norms, call.sizes, strict=True):
-        if norm.batch and norm.mean is None:
-            raise RuntimeError("the gradient needs the batch statistics that the forward pass returned")
-        learns = norm.batch or norm.weight is not None or norm.bias is not None
-        results += (call.new(size), call.new(size)) if learns else (None, None)
-    if tracing:
-        return results
-    if not call.shape[0]:
-        return _zeroed(results)
-    call.kernels().backward(
-        grad, call.input, call.weight, *call.norms, call.geometry, GhostGradients(*results)
-    )
-    return results
-
-
-def _zeroed(results: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if each is None else each.zero_() for each in results]
-
-
-def _dispatched(
-    implementation: Callable[..., Sequence[Any]], tracing: bool, *arguments: Any
-) -> tuple[Tensor, ...]:
+def _dispatched(run: Callable[..., Sequence[Any]], tracing: bool, *arguments: Any) -> tuple[Tensor, ...]:
     """An operator cannot return None, so an empty tensor stands for an absent result."""
-    results = implementation(tracing, *arguments)
+    results = run(Call(arguments), arguments, tracing)
     dtype = PRECISION[results[0].dtype]
     return tuple(results[0].new_empty(0, dtype=dtype) if each is None else each for each in results)
 
@@ -247,9 +73,8 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         if torch.is_grad_enabled():
             found = _differentiable_gradient(arguments, places)
         else:
-            gradients = (
-                _gradient(False, *arguments) if is_plain(tensors_among(arguments)) else ghost_grad(*arguments)
-            )
+            call = direct(arguments)
+            gradients = ghost_grad(*arguments) if call is None else call.gradient(arguments)
             found = dict(zip(_DIFFERENTIABLE, gradients, strict=True))
         for place in places:
             results[place] = found[place]
@@ -267,31 +92,33 @@ def _differentiable_gradient(arguments: Sequence[Any], places: Sequence[int]) ->
     return dict(zip(places, found, strict=True))
 
 
-class _Ghost(torch.autograd.Function):
+class _Ghost(Function):
+    """Takes the operator's arguments and then their `Call`."""
+
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        results = tuple(_forward(False, *arguments))
-        _save(ctx, arguments, results)
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        results = tuple(inputs[-1].forward(inputs[:-1]))
+        _save(ctx, inputs[:-1], results)
         return results
 
     backward = staticmethod(_backward)
 
 
-def tensors_among(arguments: Sequence[Any]) -> tuple[Tensor | None, ...]:
-    return *arguments[:7], *arguments[9:13]
+# Without the Python wrapper, which serves only torch.func.
+_record = super(Function, _Ghost).apply
 
 
 def call_ghost(*arguments: Any) -> Sequence[Any]:
     """`ghost`, around the dispatcher where that would add nothing but its cost."""
-    tensors = tensors_among(arguments)
-    if not is_plain(tensors):
+    call = direct(arguments)
+    if call is None:
         return ghost(*arguments)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        return _Ghost.apply(*arguments)
-    return _forward(False, *arguments)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors_among(arguments)):
+        return _record(*arguments, call)
+    return call.forward(arguments)
 
 
-for _operator, _implementation in ((ghost, _forward), (ghost_grad, _gradient)):
+for _operator, _implementation in ((ghost, Call.forward), (ghost_grad, Call.gradient)):
     _library.impl(
         _operator, functools.partial(_dispatched, _implementation, False), "CompositeExplicitAutograd"
     )

@@ -17,7 +17,9 @@ from adderops.backends.ghost_program import GhostProgramKernels, Program, Step, 
 from adderops.backends.reference.ghost import formula
 from adderops.ops import layout
 from adderops.ops.dispatch import is_plain
-from adderops.ops.ghost import PRECISION, call_ghost
+from adderops.ops.ghost import call_ghost
+from adderops.ops.ghost_call import PRECISION
+from adderops.ops.pointwise import gated
 
 _library = torch.library.Library("adderops", "FRAGMENT")
 _library.define(
@@ -60,7 +62,7 @@ def _step(
         return F.avg_pool2d(x, 2)
     if step.kind == "gate":
         gate = F.hardsigmoid(other) if step.activation == "hardswish" else other.sigmoid()
-        return x * (gate if gate.shape[2:] == (1, 1) else F.interpolate(gate, x.shape[2:], mode="nearest"))
+        return x * gate if gate.shape[2:] == (1, 1) else gated(x, gate)
     conv, first_bias, taps, second_bias = weights
     keep = step.kind == "module"
     if keep:

@@ -1,14 +1,15 @@
 """Two pairs of products that Ghost networks spend time in. Those of a pair are each other's derivatives.
 
 `pointwise` is a 1x1 convolution by a weight or its transpose, and `pointwise_weight_grad` sums the outer
-products of two maps' channels. `channel_scale` multiplies each map by a gate, and `channel_dot` sums the
-product of two.
+products of two maps' channels. `channel_scale` multiplies maps by gates, which it resizes by nearest
+neighbours, and `channel_dot` sums the product of two maps over the pixels of each gate.
 """
 
 import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from adderops.ops.bilinear import Options, bilinear
@@ -42,7 +43,7 @@ def _scale_backward(
 ) -> Gradients:
     return (
         channel_scale((grad, saved[1]), options) if needs[0] else None,
-        channel_dot((saved[0], grad), options) if needs[1] else None,
+        channel_dot((saved[0], grad), (*saved[1].shape[2:], *options)) if needs[1] else None,
     )
 
 
@@ -50,9 +51,27 @@ def _dot_backward(
     grad: Tensor, saved: Sequence[Tensor], options: Options, needs: Sequence[bool]
 ) -> Gradients:
     return (
-        channel_scale((saved[1], grad), options) if needs[0] else None,
-        channel_scale((saved[0], grad), options) if needs[1] else None,
+        channel_scale((saved[1], grad), options[2:]) if needs[0] else None,
+        channel_scale((saved[0], grad), options[2:]) if needs[1] else None,
     )
+
+
+def gated(maps: Tensor, gates: Tensor) -> Tensor:
+    return maps * F.interpolate(gates, maps.shape[2:], mode="nearest")
+
+
+def _dot(tensors: Sequence[Tensor], options: Options) -> Tensor:
+    sums = tensors[0] * tensors[1]
+    for axis, size in ((2, options[0]), (3, options[1])):
+        gates = torch.arange(size, dtype=torch.float32, device=sums.device)
+        gate_of = F.interpolate(gates[None, None], sums.shape[axis], mode="nearest").flatten().long()
+        shape = *sums.shape[:axis], size, *sums.shape[axis + 1 :]
+        sums = sums.new_zeros(shape).index_add(axis, gate_of, sums)
+    return sums
+
+
+def covers(maps: Sequence[int], gates: Sequence[int]) -> bool:
+    return maps[0] == gates[0] and maps[1] == gates[1] and all(0 < gates[i] <= maps[i] for i in (2, 3))
 
 
 pointwise = bilinear(
@@ -76,16 +95,18 @@ pointwise_weight_grad = bilinear(
 # As for torch's own elementwise operators, FlopCounterMode counts nothing.
 channel_scale = bilinear(
     "channel_scale(Tensor input, Tensor gates, str? backend) -> Tensor",
-    formula=lambda tensors, _: tensors[0] * tensors[1],
-    shape=lambda x, gates, _: x if gates == (x[0], x[1], 1, 1) else None,
+    formula=lambda tensors, _: gated(*tensors),
+    shape=lambda x, gates, _: x if covers(x, gates) else None,
     backward=_scale_backward,
     flops=lambda *_: 0,
     reduces=False,
 )
 channel_dot = bilinear(
-    "channel_dot(Tensor input, Tensor other, str? backend) -> Tensor",
-    formula=lambda tensors, _: (tensors[0] * tensors[1]).sum((2, 3), keepdim=True),
-    shape=lambda x, other, _: (x[0], x[1], 1, 1) if x == other else None,
+    "channel_dot(Tensor input, Tensor other, SymInt height, SymInt width, str? backend) -> Tensor",
+    formula=_dot,
+    shape=lambda x, other, size: (
+        (*x[:2], *size[:2]) if x == other and covers(x, (*x[:2], *size[:2])) else None
+    ),
     backward=_dot_backward,
     flops=lambda *_: 0,
     reduces=True,

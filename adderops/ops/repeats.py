@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import _C, Tensor, nn
 from torch._C._autograd import _top_saved_tensors_default_hooks
-from torch._C._dynamo.guards import TensorGuards
 
 from adderops import backends
 from adderops.ops import adder_conv, layout
 from adderops.ops.dispatch import Operator, is_plain, is_watched
+from adderops.ops.likeness import matcher
 from adderops.ops.replay import Replay
 
 # Sized to several large networks at several batch sizes. An entry takes about 8 kB.
@@ -98,12 +98,8 @@ def _learn(key: tuple[Any, ...], function: Callable[..., Tensor], tensors: Tenso
         ((operator, maps, options),) = runs
         if all(map(_is_dense_view, maps, (*tensors, output))):
             replay = Replay(operator, (*tensors[:2], output), (*maps[:2], maps[3]), tensors[2], options)
-    # torch.compile's own test: of type, dispatch keys with the thread's, dtype, device, shape and strides.
-    given = [each for each in tensors if each is not None]
-    sizes: Any = [list(each.shape) for each in given]
-    strides: Any = [list(each.stride()) for each in given]
-    guard = TensorGuards(*given, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-    _known[key] = (guard.check, replay), *_known.get(key, ())[: _MAX_VARIANTS - 1]
+    matches = matcher([each for each in tensors if each is not None])
+    _known[key] = (matches, replay), *_known.get(key, ())[: _MAX_VARIANTS - 1]
     return output
 
 

@@ -4,15 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import _C, Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from adderops import backends
 from adderops.backends.interface import Launch
 from adderops.ops import adder_conv, layout
 from adderops.ops.adder_conv import Description, describe
 from adderops.ops.dispatch import Operator, is_plain
+from adderops.ops.likeness import allocator
 
 
 class Replay:
@@ -35,7 +34,7 @@ class Replay:
         self._geometry, self._signs, self._backend = options[:4], options[4:6], backends.requested()
         self._own, self._maps = tuple(map(describe, tensors)), tuple(map(describe, maps))
         self.reshapes = self._own != self._maps
-        self._new_output = _allocator(*self._own[2])
+        self._new_output = allocator(*self._own[2])
         operand = None if bias is None else describe(bias)
         kernel = "distance" if self._negated else "forward"
         self._forward = self._launch(kernel, False, operand, self._maps[2])
@@ -83,7 +82,7 @@ class Replay:
     def _gradients(self) -> list[tuple[Callable[[], Tensor], Any]]:
         sides = zip(adder_conv.GRADIENTS, self._signs, self._own, self._maps, strict=False)
         return [
-            (_allocator(*own), self._launch(kernel, sign, self._maps[2], maps))
+            (allocator(*own), self._launch(kernel, sign, self._maps[2], maps))
             for kernel, sign, own, maps in sides
         ]
 
@@ -96,11 +95,3 @@ class Replay:
         return lambda *tensors: launch(
             *[view and each.as_strided(*view[:2]) for each, view in zip(tensors, views, strict=True)]
         )
-
-
-def _allocator(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Callable[[], Tensor]:
-    if device.type == "cpu":  # as Inductor's code allocates, in half the time
-        return functools.partial(_empty_strided_cpu, tuple(shape), strides, dtype)
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)

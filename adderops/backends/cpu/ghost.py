@@ -1,4 +1,4 @@
-"""The Ghost operator through csrc/cpu/ghost, which takes float32 and float64 maps."""
+"""The Ghost operator through csrc/cpu/ghost."""
 
 import ctypes
 
@@ -7,11 +7,12 @@ from torch import Tensor
 
 from adderops.backends import cpu
 from adderops.backends.ghost_interface import GhostGeometry, GhostGradients, Norm
+from adderops.backends.native import DTYPES
 from adderops.backends.native_ghost import Ghost, ghost_params, ghost_tensors
 
 
 class _Module(ctypes.Structure):
-    _fields_ = (("ghost", Ghost), ("channels", ctypes.c_int64))
+    _fields_ = (("ghost", Ghost), ("channels", ctypes.c_int64), ("input_dtype", ctypes.c_int64))
 
 
 def forward(
@@ -23,19 +24,6 @@ def forward(
     geometry: GhostGeometry,
     out: Tensor,
 ) -> None:
-    if input.dtype.itemsize == 2:
-        wide = torch.empty_like(out, dtype=torch.float32)
-        forward(
-            input.float(),
-            weight,
-            None if residual is None else residual.float(),
-            first,
-            second,
-            geometry,
-            wide,
-        )
-        out.copy_(wide)
-        return
     params = ghost_params(input, weight, out, first, second, geometry)
     cpu.call("adderops_ghost_forward", params, ghost_tensors(input, weight, residual, out, first, second))
 
@@ -49,13 +37,15 @@ def backward(
     geometry: GhostGeometry,
     out: GhostGradients,
 ) -> None:
-    if input.dtype.itemsize == 2:
-        wide = torch.empty_like(input, dtype=torch.float32)
-        backward(grad.float(), input.float(), weight, first, second, geometry, out._replace(input=wide))
-        out.input.copy_(wide)
-        return
+    # The first norm's statistics take a share off the input's gradient, which must not be rounded first.
+    widens = input.dtype.itemsize == 2 and first.batch and weight is not None
+    workspace = torch.empty_like(input, dtype=torch.float32) if widens else None
     params = ghost_params(input, weight, grad, first, second, geometry)
-    cpu.call("adderops_ghost_backward", params, ghost_tensors(input, weight, None, grad, first, second, out))
+    cpu.call(
+        "adderops_ghost_backward",
+        params,
+        ghost_tensors(input, weight, None, grad, first, second, out, workspace),
+    )
 
 
 def module_forward(
@@ -68,7 +58,8 @@ def module_forward(
     geometry: GhostGeometry,
     out: Tensor,
 ) -> None:
-    """`forward` on the 1x1 convolution of channels-last input, without batch statistics."""
-    params = _Module(ghost_params(input, weight, out, first, second, geometry, conv.shape[0]), input.shape[1])
+    """`forward` on the 1x1 convolution of `input`, without batch statistics. Either may be 16-bit."""
+    ghost = ghost_params(input, weight, out, first, second, geometry, conv.shape[0])
+    params = _Module(ghost, input.shape[1], DTYPES.index(input.dtype))
     tensors = ghost_tensors(input, weight, residual, out, first, second)
     cpu.call("adderops_ghost_module_forward", params, (*tensors, conv))

@@ -19,7 +19,7 @@ _LANES = 16  # of the widest vector
 
 
 class _Params(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("steps", "batch", "dtype", "arena", "channels_last"))
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("steps", "batch", "dtype", "channels_last", "arena"))
 
 
 class _Plan(NamedTuple):
@@ -27,18 +27,18 @@ class _Plan(NamedTuple):
     arena: int
     packed: int
     output: tuple[int, int, int]
-    reads_planes: bool  # whether the input may stay contiguous
 
 
 def run(program: Program, input: Tensor, dense: Tensor, fine: Tensor) -> Tensor:
     batch, _, height, width = input.shape
-    plan, dtype = _plan(program, height, width), fine.dtype
-    planes = plan.reads_planes and input.is_contiguous()
-    if not planes:
-        input = input.contiguous(memory_format=torch.channels_last)
-    output = torch.empty((batch, *plan.output), dtype=dtype, device="cpu", memory_format=torch.channels_last)
-    params = _Params(len(program.steps), batch, DTYPES.index(dtype), plan.arena, not planes)
-    tensors = plan.steps, prepared(_pack, program, dense, fine), None, None, input.to(dtype), output
+    plan, channels_last = (
+        _plan(program, height, width),
+        input.is_contiguous(memory_format=torch.channels_last),
+    )
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    output = torch.empty((batch, *plan.output), dtype=input.dtype, device="cpu", memory_format=layout)
+    params = _Params(len(program.steps), batch, DTYPES.index(input.dtype), channels_last, plan.arena)
+    tensors = plan.steps, prepared(_pack, program, dense, fine), None, None, input, output
     cpu.call("adderops_ghost_program_run", params, tensors)
     return output
 
@@ -75,11 +75,7 @@ def _layout(program: Program, shapes: list[tuple[int, int, int]]) -> _Plan:
         )
         each = 3 + step.multiplier * (3 + math.prod(step.kernel)) + math.prod(slots[0].shape[1:])
         packed += _whole_vectors(step.primary) * each
-    first = program.steps[0]
-    reads_planes = (
-        program.last_use[0] == 0 and first.other is None and first.kind == "module" and max(first.conv) > 1
-    )
-    return _Plan(torch.tensor(rows, dtype=torch.int64, device="cpu"), arena, packed, shapes[-1], reads_planes)
+    return _Plan(torch.tensor(rows, dtype=torch.int64, device="cpu"), arena, packed, shapes[-1])
 
 
 def _places(program: Program, shapes: list[tuple[int, int, int]]) -> tuple[list[int], int]:

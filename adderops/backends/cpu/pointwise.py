@@ -18,6 +18,22 @@ class _Params(ctypes.Structure):
     )
 
 
+class _Gating(ctypes.Structure):
+    _fields_ = tuple(
+        (name, c_int64)
+        for name in (
+            "batch",
+            "channels",
+            "height",
+            "width",
+            "gates_height",
+            "gates_width",
+            "channels_last",
+            "dtype",
+        )
+    )
+
+
 def pointwise(input: Tensor, weight: Tensor, transposed: bool, channels_last: bool, out: Tensor) -> None:
     params = _params(input.shape, out.shape[1], transposed, channels_last, input.dtype)
     cpu.call("adderops_pointwise_forward", params, (input, weight, out))
@@ -29,19 +45,15 @@ def pointwise_weight_grad(input: Tensor, grad: Tensor, channels_last: bool, out:
 
 
 def channel_scale(input: Tensor, gates: Tensor, channels_last: bool, out: Tensor) -> None:
-    cpu.call(
-        "adderops_channel_scale",
-        _params(input.shape, 0, False, channels_last, input.dtype),
-        (input, gates, out),
-    )
+    params = _Gating(*input.shape, *gates.shape[2:], channels_last, DTYPES.index(input.dtype))
+    cpu.call("adderops_channel_scale", params, (input, gates, out))
 
 
-def channel_dot(input: Tensor, other: Tensor, channels_last: bool, out: Tensor) -> None:
-    cpu.call(
-        "adderops_channel_dot",
-        _params(input.shape, 0, False, channels_last, input.dtype),
-        (input, other, out),
-    )
+def channel_dot(
+    input: Tensor, other: Tensor, height: int, width: int, channels_last: bool, out: Tensor
+) -> None:
+    params = _Gating(*input.shape, height, width, channels_last, DTYPES.index(input.dtype))
+    cpu.call("adderops_channel_dot", params, (input, other, out))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,29 +5,22 @@
 // window in L1 and rows of the convolution come out, so neither crosses memory. Every pass recomputes them.
 #pragma once
 
-#include <cmath>
 #include <optional>
-#include <vector>
 
 #include "cpu/activation.h"
+#include "cpu/ghost/affine.h"
 #include "cpu/ghost/depthwise.h"
-#include "cpu/ghost/maps.h"
-#include "cpu/ghost/memory.h"
+#include "cpu/ghost/tiling.h"
 
 namespace adderops::ghost {
-
-template <class T> struct Affine {
-  Vec<T> mean, scale, bias;
-  ADDEROPS_INLINE Vec<T> operator()(Vec<T> value) const { return (value - mean) * scale + bias; }
-};
 
 // The geometry, and the parameters packed by lanes: each block's first norm, then for each of its filters the
 // second norm and the taps.
 template <class T> class Cheap : public adderops_ghost {
 public:
   Cheap(const adderops_ghost &geometry, T *packed) : adderops_ghost(geometry), packed_(packed) {}
-  Cheap(const adderops_ghost &geometry, Scratch &scratch)
-      : adderops_ghost(geometry), packed_(scratch.get<T>(packed_size())) {}
+  Cheap(const adderops_ghost &geometry, Buffer &buffer)
+      : adderops_ghost(geometry), packed_(buffer.get<T>(packed_size())) {}
 
   int64_t blocks() const { return ceil_div(input[1], kLanes<T>); }
   int64_t taps() const { return kernel[0] * kernel[1]; }
@@ -42,9 +35,7 @@ public:
   }
 
   // Among the input's channels, the cheap channels, and the output's channels.
-  Lanes primary(int64_t block) const {
-    return {block * kLanes<T>, 1, std::min<int64_t>(kLanes<T>, input[1] - block * kLanes<T>)};
-  }
+  Lanes primary(int64_t block) const { return block_lanes<T>(block, input[1]); }
   Lanes cheap(int64_t block, int64_t filter) const {
     return {block * kLanes<T> * multiplier + filter, multiplier, primary(block).count};
   }
@@ -60,6 +51,22 @@ public:
     return {std::max<int64_t>(0, rows.begin * stride - padding),
             std::min(input[2], (rows.end - 1) * stride + padding + 1)};
   }
+
+  // Dense maps of the input's or the output's size.
+  Maps<T> maps(const void *data, const int64_t (&sizes)[4]) const {
+    return Maps<T>::dense(data, sizes, channels_last, dtype);
+  }
+
+  // Whether the kernels of sweep.h apply. Leaving float64 to the window halves their time to compile.
+  ADDEROPS_INLINE bool can_sweep() const {
+    return sizeof(T) == 4 && keep && multiplier == 1 && kernel[0] == 3 && kernel[1] == 3 &&
+           activation <= ADDEROPS_RELU6;
+  }
+
+  // A pass over the rows of the input or the output, by blocks.
+  Job job(const int64_t (&sizes)[4], bool sums) const;
+  // The Traffic steps of an output row.
+  double row_steps() const;
 
   // With the norms' statistics as they are.
   void pack(const adderops_ghost_tensors &tensors) const {
@@ -82,24 +89,36 @@ private:
 struct Tile {
   int64_t sample, block;
   Range rows;
-  bool first = false; // of its band's that this thread takes
 };
 
-// One thread's buffers for a run of tiles. A thread has one of these at a time.
-template <class T> struct Workspace {
-  explicit Workspace(const Cheap<T> &cheap);
+// One task's buffers for its tiles.
+template <class T> class Workspace {
+  Buffer row_buffer_;
+  std::optional<Window<T>> window_, spread_;
+  const Cheap<T> &cheap_;
+
+public:
+  Workspace(const Cheap<T> &cheap, Traffic &traffic);
+  Window<T> &window();
   // A second window, for the backward pass.
-  Window<T> &spread(const Cheap<T> &cheap);
+  Window<T> &spread();
 
-  Scratch *staging; // five, for the strips of a tile
-  RowKernels<T> kernels;
-  Window<T> window;
-  Vec<T> *row;
-  Traffic traffic;
-
-private:
-  std::optional<Window<T>> spread_;
+  const RowKernels<T> kernels;
+  Vec<T> *const row;
+  Traffic &traffic;
 };
+
+// Calls body(tile, walk, workspace) for every tile of a pass.
+template <class T, class Body>
+void each_tile(const Cheap<T> &cheap, const Tiling &tiling, const Pass<T> &pass, const Body &body) {
+  tiling.run(pass, [&](Walk<T> &walk) {
+    Workspace<T> space(cheap, walk.traffic);
+    while (walk.next())
+      for (int64_t n = walk.samples.begin; n < walk.samples.end; ++n)
+        for (int64_t block = walk.columns.begin; block < walk.columns.end; ++block)
+          body(Tile{n, block, walk.rows}, walk, space);
+  });
+}
 
 // Produces the rows of a tile's convolution in order, drawing rows of y into the window as they are needed.
 template <class T> class Convolver {
@@ -107,18 +126,18 @@ public:
   using V = Vec<T>;
 
   Convolver(const Cheap<T> &cheap, int64_t block, int64_t filter, int64_t first_row, Workspace<T> &space)
-      : cheap_(cheap), space_(space), weights_(cheap.weights(block, filter)),
+      : cheap_(cheap), space_(space), window_(space.window()), weights_(cheap.weights(block, filter)),
         next_(first_row * cheap.stride - cheap.kernel[0] / 2) {}
 
   // `fill(h, row)` writes row h of y.
   template <class Fill> ADDEROPS_INLINE V *row(int64_t h, const Fill &fill) {
     for (; next_ <= h * cheap_.stride + cheap_.kernel[0] / 2; ++next_) {
       const bool inside = next_ >= 0 && next_ < cheap_.input[2];
-      V *row = space_.window.push(inside);
+      V *row = window_.push(inside);
       if (inside)
         fill(next_, row);
     }
-    space_.kernels.convolve(space_.window.rows(), cheap_.kernel[0], weights_, cheap_.output[3], space_.row,
+    space_.kernels.convolve(window_.rows(), cheap_.kernel[0], weights_, cheap_.output[3], space_.row,
                             space_.traffic);
     return space_.row;
   }
@@ -126,6 +145,7 @@ public:
 private:
   const Cheap<T> &cheap_;
   Workspace<T> &space_;
+  Window<T> &window_;
   const T *weights_;
   int64_t next_;
 };
@@ -144,41 +164,6 @@ ADDEROPS_INLINE auto primary_rows(const Cheap<T> &cheap, int64_t block, const St
     else
       traffic.each(width, [&](int64_t w) ADDEROPS_INLINED { row[w] = x[w]; });
   };
-}
-
-// Writes a tile of the output, with the norms as packed.
-template <class T>
-void write_tile(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual, const Maps<T> &output,
-                Tile tile, Workspace<T> &space);
-
-// Moves per-channel values between an array and lanes. An absent array reads as `otherwise`.
-template <class T> Vec<T> read_lanes(const void *values, Lanes lanes, T otherwise = 0) {
-  if (!values)
-    return splat(otherwise);
-  const T *from = static_cast<const T *>(values) + lanes.first;
-  if (lanes.step == 1)
-    return load_first(from, lanes.count);
-  Vec<T> result;
-  gather(from, lanes.step, 0, lanes.count, 1, &result);
-  return result;
-}
-
-template <class T> void write_lanes(Vec<T> value, Lanes lanes, void *values) {
-  T *to = static_cast<T *>(values) + lanes.first;
-  if (lanes.step == 1)
-    store_first(to, value, lanes.count);
-  else
-    scatter(&value, lanes.step, 0, lanes.count, 1, to);
-}
-
-// 1 / sqrt(var + eps), or 1 for a norm without statistics.
-template <class T> Vec<T> inverse_deviation(const adderops_norm &norm, Lanes lanes, double eps) {
-  if (!norm.var)
-    return splat(T(1));
-  Vec<T> deviation = read_lanes<T>(norm.var, lanes) + T(eps);
-  for (int lane = 0; lane < kLanes<T>; ++lane)
-    deviation[lane] = std::sqrt(deviation[lane]);
-  return T(1) / deviation;
 }
 
 } // namespace adderops::ghost

@@ -47,7 +47,7 @@ void convolve(const V *const *window, int64_t height, const Scalar<V> *taps, int
 }
 
 template <class V, int Width, int Stride>
-void correlate(const V *const *window, int64_t height, const V *row, int64_t width, V *taps) {
+void correlate(const V *const *window, int64_t height, const V *row, Range columns, V *taps) {
   // Separate sums for neighbouring pixels hide the latency, as far as the registers go.
   constexpr int kPixels = 4, kChains = Width <= 3 && kRegisters > 16   ? 4
                                        : Width <= 3 || kRegisters > 16 ? 2
@@ -59,7 +59,7 @@ void correlate(const V *const *window, int64_t height, const V *row, int64_t wid
     ADDEROPS_UNROLL
     for (int each = 0; each < Width * kChains; ++each)
       sums[each / kChains][each % kChains] = V{};
-    for (int64_t w = 0; w < width; w += kPixels)
+    for (int64_t w = columns.begin; w < columns.end; w += kPixels)
       each_term<Width, Stride, kPixels>(window[i] + w * Stride,
                                         [&](int pixel, int tap, V value) ADDEROPS_INLINED {
                                           sums[tap][pixel % kChains] += value * row[w + pixel];

@@ -1,9 +1,7 @@
 // Depthwise convolution, one output row at a time, from a window of zero-padded rows that stays in L1.
 #pragma once
 
-#include "cpu/ghost/memory.h"
-#include "cpu/runtime.h"
-#include "cpu/simd.h"
+#include "cpu/ghost/traffic.h"
 
 namespace adderops::ghost {
 
@@ -17,10 +15,14 @@ template <class T> class Window {
 public:
   using V = Vec<T>;
 
-  Window(int64_t height, int64_t width, int64_t padding, Scratch &scratch)
+  // Rows that will be filled only in part need `holes`, which makes zeros of the rest.
+  Window(int64_t height, int64_t width, int64_t padding, bool holes)
       : height_(height), padding_(padding), pitch_(round_up(width, 2 * kRowTile) + 2 * padding) {
-    memory_ = scratch.get<V>(height * pitch_);
-    std::fill_n(memory_, height * pitch_, V{});
+    memory_ = buffer_.get<V>(height * pitch_);
+    for (V *row = memory_; row < memory_ + height * pitch_; row += pitch_) {
+      std::fill_n(row, padding, V{});
+      std::fill(row + padding + (holes ? 0 : width), row + pitch_, V{});
+    }
   }
 
   // Returns the new row to fill, unless it lies outside the maps.
@@ -38,6 +40,7 @@ public:
 
 private:
   int64_t height_, padding_, pitch_, next_ = 0;
+  Buffer buffer_;
   V *memory_;
   const V *rows_[kMaxKernel] = {};
 };
@@ -48,8 +51,8 @@ template <class T> struct RowKernels {
   // row[w] = sum over i, j of window[i][w * stride + j] * taps[i][j]
   void (*convolve)(const V *const *window, int64_t height, const T *taps, int64_t width, V *row,
                    Traffic &traffic);
-  // taps[i][j] += sum over w of window[i][w * stride + j] * row[w], where `row` ends in zeros
-  void (*correlate)(const V *const *window, int64_t height, const V *row, int64_t width, V *taps);
+  // taps[i][j] += sum over some w of window[i][w * stride + j] * row[w], where `row` ends in zeros
+  void (*correlate)(const V *const *window, int64_t height, const V *row, Range columns, V *taps);
 
   static RowKernels choose(int64_t kernel_width, int64_t stride);
 };

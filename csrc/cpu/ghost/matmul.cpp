@@ -1,10 +1,11 @@
 #include "cpu/ghost/matmul.h"
 
-#include "cpu/ghost/maps.h"
+#include <array>
 
 namespace adderops::ghost {
 namespace {
 
+// For a multiple of `Height` rows.
 template <class T, int Height, int Vectors>
 void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int64_t c_row, Traffic &traffic,
                     bool add) {
@@ -12,10 +13,10 @@ void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int6
   const int64_t last = columns - (Vectors - 1) * kLanes<T>;
   for (int64_t top = 0; top < a.count; top += Height) {
     V sums[Height][Vectors];
-    const T *rows[Height]; // rows past the end repeat the last
+    const T *rows[Height];
     ADDEROPS_UNROLL
     for (int i = 0; i < Height; ++i) {
-      rows[i] = a.data + std::min(top + i, a.count - 1) * a.row;
+      rows[i] = a.data + (top + i) * a.row;
       ADDEROPS_UNROLL
       for (int j = 0; j < Vectors; ++j)
         sums[i][j] = V{};
@@ -39,8 +40,6 @@ void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int6
       }
     ADDEROPS_UNROLL
     for (int i = 0; i < Height; ++i) {
-      if (top + i >= a.count)
-        break;
       ADDEROPS_UNROLL
       for (int j = 0; j < Vectors; ++j) {
         T *to = c + (top + i) * c_row + j * kLanes<T>;
@@ -51,52 +50,57 @@ void multiply_tiles(const Rows<T> a, const T *panel, int64_t columns, T *c, int6
   }
 }
 
-template <class T, int Vectors = kPanelVectors>
-void multiply_panel(Rows<T> a, const T *panel, int64_t columns, T *c, int64_t c_row, Traffic &traffic,
-                    bool add) {
-  if constexpr (Vectors > 1)
-    if (columns <= (Vectors - 1) * kLanes<T>)
-      return multiply_panel<T, Vectors - 1>(a, panel, columns, c, c_row, traffic, add);
-  // A remainder of one or two rows is cheaper alone than in a whole tile.
-  const int64_t rest = a.count % kTileRows <= 2 ? a.count % kTileRows : 0;
-  a.count -= rest;
-  multiply_tiles<T, kTileRows, Vectors>(a, panel, columns, c, c_row, traffic, add);
-  if (!rest)
-    return;
-  a.data += a.count * a.row, c += a.count * c_row, a.count = rest;
-  (rest == 1 ? multiply_tiles<T, 1, Vectors> : multiply_tiles<T, 2, Vectors>)(a, panel, columns, c, c_row,
-                                                                              traffic, add);
-}
+// Indexed by (height - 1) * kPanelVectors + vectors - 1.
+template <class T>
+constexpr auto kTiles = []<int... I>(std::integer_sequence<int, I...>) {
+  return std::array{multiply_tiles<T, I / kPanelVectors + 1, I % kPanelVectors + 1>...};
+}(std::make_integer_sequence<int, kTileRows * kPanelVectors>{});
 
 } // namespace
 
 template <class T>
-void pack_panel(const T *b, int64_t depth, int64_t depth_stride, int64_t columns, int64_t column_stride,
-                T *panel) {
-  constexpr int64_t kChunk = 64; // rows transposed at a time, in L1
-  const int64_t vectors = ceil_div(columns, kLanes<T>);
-  for (int64_t top = 0; top < depth; top += kChunk)
-    for (int64_t j = 0; j < vectors; ++j) {
-      const int64_t rows = std::min(kChunk, depth - top),
-                    lanes = std::min<int64_t>(kLanes<T>, columns - j * kLanes<T>);
-      const T *from = b + top * depth_stride + j * kLanes<T> * column_stride;
-      Vec<T> turned[kChunk];
-      if (column_stride != 1)
-        gather(from, column_stride, depth_stride, lanes, rows, turned);
-      for (int64_t k = 0; k < rows; ++k)
-        store(panel + ((top + k) * vectors + j) * kLanes<T>,
-              column_stride == 1 ? load_first(from + k * depth_stride, lanes) : turned[k]);
-    }
+void pack_panel(const Maps<T> &b, int64_t n, Range columns, Range depth, T *panel, Traffic &traffic) {
+  const int64_t size = columns.size(), pitch = round_up(size, kLanes<T>);
+  if (b.channel == 1) {
+    with_storage<T>(b.dtype, [=, &b, &traffic]<class S>(S) {
+      const S *from = b.template at<S>(n, columns.begin, depth.begin);
+      for (int64_t k = 0, along = b.pixel; k < depth.size(); ++k) {
+        if (k % kPackStepDepth == 0)
+          traffic.step();
+        each_vector<T>(size, [=](int64_t j, int64_t count) ADDEROPS_INLINED {
+          store(panel + k * pitch + j, load_stored(from + k * along + j, count));
+        });
+      }
+    });
+  } else {
+    for (int64_t j = 0; j < size; j += kLanes<T>)
+      gather(b, n, {columns.begin + j, 1, std::min<int64_t>(kLanes<T>, size - j)}, depth,
+             {panel + j, pitch, kLanes<T>});
+  }
 }
 
 template <class T>
 void multiply(const Rows<T> &a, const T *panel, int64_t columns, T *c, int64_t c_row, Traffic &traffic,
               bool add) {
-  multiply_panel(a, panel, columns, c, c_row, traffic, add);
+  // A tile of one or two rows would wait for its sums, so they are shared out with the last whole tile's.
+  int64_t rest = a.count % kTileRows;
+  if (rest && rest <= 2 && a.count > rest)
+    rest += kTileRows;
+  const int64_t half = rest > kTileRows ? rest / 2 : 0;
+  int64_t top = 0;
+  for (const int64_t count : {a.count - rest, rest - half, half})
+    if (count) {
+      Rows<T> rows = a;
+      rows.data += top * a.row, rows.count = count;
+      const int64_t height = std::min<int64_t>(count, kTileRows);
+      kTiles<T>[(height - 1) * kPanelVectors + (columns - 1) / kLanes<T>](
+          rows, panel, columns, c + top *c_row, c_row, traffic, add);
+      top += count;
+    }
 }
 
-template void pack_panel(const float *, int64_t, int64_t, int64_t, int64_t, float *);
-template void pack_panel(const double *, int64_t, int64_t, int64_t, int64_t, double *);
+template void pack_panel(const Maps<float> &, int64_t, Range, Range, float *, Traffic &);
+template void pack_panel(const Maps<double> &, int64_t, Range, Range, double *, Traffic &);
 template void multiply(const Rows<float> &, const float *, int64_t, float *, int64_t, Traffic &, bool);
 template void multiply(const Rows<double> &, const double *, int64_t, double *, int64_t, Traffic &, bool);
 

@@ -2,15 +2,16 @@
 // A tile of rows by up to a panel's vectors stays in registers, and a is read where it lies.
 #pragma once
 
-#include "cpu/ghost/memory.h"
+#include "cpu/ghost/traffic.h"
 
 namespace adderops::ghost {
 
 // The sums, a row of the panel and one broadcast fill the registers. GhostNet's maps are multiples of 7 wide.
 inline constexpr int kPanelVectors = kRegisters == 32 ? 3 : 2, kTileRows = kRegisters == 32 ? 7 : 6;
 
-// A tile's multiply-adds between prefetches: a few hundred cycles.
-inline constexpr int64_t kStepDepth = 48;
+// A tile's multiply-adds between prefetches, a few hundred cycles, and the rows of a panel packed between
+// them.
+inline constexpr int64_t kStepDepth = 48, kPackStepDepth = 8;
 
 // Cuts columns into panels of nearly equal width. An even number of them lets two threads share evenly.
 template <class T> struct Panels {
@@ -19,7 +20,10 @@ template <class T> struct Panels {
   explicit Panels(int64_t columns)
       : columns(columns), vectors(ceil_div(columns, kLanes<T>)),
         count(vectors <= kPanelVectors ? 1 : round_up(ceil_div(vectors, kPanelVectors), 2)) {}
-  Range vector_range(int64_t panel) const { return {panel * vectors / count, (panel + 1) * vectors / count}; }
+  Range vector_range(Range panels) const {
+    return {panels.begin * vectors / count, panels.end * vectors / count};
+  }
+  Range vector_range(int64_t panel) const { return vector_range(Range{panel, panel + 1}); }
   Range column_range(int64_t panel) const {
     const Range range = vector_range(panel);
     return {range.begin * kLanes<T>, std::min(columns, range.end * kLanes<T>)};
@@ -35,10 +39,9 @@ template <class T> struct Rows {
   int64_t steps() const { return ceil_div(count, kTileRows) * segments * ceil_div(depth, kStepDepth); }
 };
 
-// Copies b[k * depth_stride + j * column_stride] to rows of whole vectors. One of the strides is 1.
+// Copies some channels of b, as its columns, to a row of whole vectors for each of some pixels.
 template <class T>
-void pack_panel(const T *b, int64_t depth, int64_t depth_stride, int64_t columns, int64_t column_stride,
-                T *panel);
+void pack_panel(const Maps<T> &b, int64_t n, Range columns, Range depth, T *panel, Traffic &traffic);
 
 // Writes, or adds to, `columns` columns of c.
 template <class T>

@@ -1,10 +1,12 @@
 // The output of the usual Ghost module (see sweep.h) for contiguous maps, with pixels in the lanes, so that
 // nothing is transposed and no lane is idle. A band of y is laid flat in L1. Each column of taps is summed
 // down it, and the left and right sums then move over by one lane, except across the end of a row.
-#include "cpu/ghost/sweep.h"
+#include "cpu/ghost/output.h"
 
 namespace adderops::ghost {
 namespace {
+
+using T = float;
 
 // Whole planes are taken a few at a time, about this many bytes, so that memory sees long runs.
 constexpr int64_t kGroupBytes = 32 << 10;
@@ -12,16 +14,17 @@ constexpr int64_t kGroupBytes = 32 << 10;
 constexpr int64_t kPlaneBytes = 128 << 10;
 
 // For some of the tile's lanes. `outputs` are where the primary and the cheap channels go.
-template <class T>
+template <class In, class Out>
 void write_band(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual,
-                const Maps<T> (&outputs)[2], Tile tile, Range lanes, Workspace<T> &space) {
+                const Maps<T> (&outputs)[2], Tile tile, Range lanes, Traffic &traffic) {
   using V = Vec<T>;
   using Index = Scalar<Bits<V>>;
   constexpr int kCount = kLanes<T>;
   const int64_t width = cheap.input[3], size = tile.rows.size() * width, start = tile.rows.begin * width;
   const Range reach = cheap.reach(tile.rows);
   const int64_t lead = round_up(width, kCount), length = lead + round_up(size, kCount) + kCount + width;
-  T *const y = space.staging[0].template get<T>(length) + lead;
+  Buffer buffer;
+  T *const y = buffer.get<T>(length) + lead;
   std::fill(y - width, y, T(0));
   std::fill(y + size, y - lead + length, T(0));
   Bits<V> first_columns;
@@ -30,24 +33,23 @@ void write_band(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &resi
   const Index last = width - 1, advance = kCount % width;
   const Clamp<T> act(cheap.activation);
   const Affine<T> firsts = cheap.first(tile.block), seconds = cheap.second(tile.block, 0);
-  Traffic &traffic = space.traffic;
 
   for (int64_t lane = lanes.begin; lane < lanes.end; ++lane) {
     const auto of_lane = [&](const Affine<T> &all) {
       return Affine<T>{splat(all.mean[lane]), splat(all.scale[lane]), splat(all.bias[lane])};
     };
     const auto writer = [&](int64_t channel) {
-      const T *extra = residual.data ? residual.at(tile.sample, channel, start) : nullptr;
-      return [extra, to = outputs[channel >= cheap.input[1]].at(tile.sample, channel, start)](
+      const Out *extra = residual.data ? residual.at<Out>(tile.sample, channel, start) : nullptr;
+      return [extra, to = outputs[channel >= cheap.input[1]].at<Out>(tile.sample, channel, start)](
                  int64_t p, int64_t count, V value) ADDEROPS_INLINED {
-        store_first(to + p, extra ? value + load_first(extra + p, count) : value, count);
+        store_stored(to + p, extra ? value + load_stored(extra + p, count) : value, count);
       };
     };
     const int64_t channel = tile.block * kCount + lane;
-    const T *x = input.at(tile.sample, channel, start);
+    const In *x = input.at<In>(tile.sample, channel, start);
     const Affine<T> first = of_lane(firsts), second = of_lane(seconds);
     const auto fill = [&](int64_t p, int64_t count) ADDEROPS_INLINED {
-      const V value = act(first(load_first(x + p, count)));
+      const V value = act(first(load_stored(x + p, count)));
       store_first(y + p, value, count);
       return value;
     };
@@ -97,20 +99,22 @@ void write_band(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &resi
 
 } // namespace
 
-template <class T>
 void write_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual, const Maps<T> &output,
                   Tile tile, Workspace<T> &space) {
-  write_band(cheap, input, residual, {output, output}, tile, {0, cheap.primary(tile.block).count}, space);
+  with_storage<T>(output.dtype, [&]<class S>(S) {
+    (input.narrow() ? write_band<S, S> : write_band<T, S>)(cheap, input, residual, {output, output}, tile,
+                                                           {0, cheap.primary(tile.block).count},
+                                                           space.traffic);
+  });
 }
 
-template <class T>
 bool stream_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual,
                    const Maps<T> &output, const adderops_runtime &runtime) {
   const int64_t channels = cheap.input[1], plane = input.channel, plane_bytes = plane * sizeof(T);
   const int64_t bytes = cheap.output[0] * cheap.output[1] * plane_bytes;
-  if (bytes < kStreamBytes || plane_bytes > kPlaneBytes || cheap.output[1] != 2 * channels)
+  if (bytes < kStreamBytes || plane_bytes > kPlaneBytes || cheap.output[1] != 2 * channels || output.narrow())
     return false;
-  prefer_huge_pages(output.data, bytes);
+  prefer_huge_pages(output.at(0, 0, 0), bytes);
   // A power of two, so that no group straddles two blocks.
   const int64_t group =
       std::bit_floor(uint64_t(std::clamp<int64_t>(kGroupBytes / plane_bytes, 1, kLanes<T>)));
@@ -122,9 +126,8 @@ bool stream_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &r
                 channels * plane);
   };
   parallel_tasks(runtime, runtime.threads, tasks, [&](int64_t task) {
-    Workspace<T> space(cheap);
-    Traffic &traffic = space.traffic;
-    traffic.active = true;
+    Traffic traffic{.active = true};
+    Buffer buffers[2];
     const Range own = part(total, tasks, task);
     for (int64_t index = own.begin; index < own.end; ++index) {
       const int64_t first = index % groups * group, size = size_of(index), lane = first % kLanes<T>;
@@ -136,21 +139,17 @@ bool stream_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &r
           traffic.in.add(runs_of(residual, index + 1, 2));
       }
       traffic.in.spread_over(steps);
-      T *buffer = space.staging[1 + index % 2].template get<T>(2 * size * plane);
+      T *buffer = buffers[index % 2].get<T>(2 * size * plane);
       const Maps<T> outputs[2] = {{buffer, 0, plane, 1, -first * plane},
                                   {buffer, 0, plane, 1, (size - channels - first) * plane}};
-      write_band(cheap, input, residual, outputs, {index / groups, first / kLanes<T>, {0, cheap.input[2]}},
-                 {lane, lane + size}, space);
+      write_band<T, T>(cheap, input, residual, outputs,
+                       {index / groups, first / kLanes<T>, {0, cheap.input[2]}}, {lane, lane + size},
+                       traffic);
       traffic.out.start(buffer, runs_of(output, index, 2), steps);
     }
     traffic.out.finish();
   });
   return true;
 }
-
-template void write_planes(const Cheap<float> &, const Maps<float> &, const Maps<float> &,
-                           const Maps<float> &, Tile, Workspace<float> &);
-template bool stream_planes(const Cheap<float> &, const Maps<float> &, const Maps<float> &,
-                            const Maps<float> &, const adderops_runtime &);
 
 } // namespace adderops::ghost

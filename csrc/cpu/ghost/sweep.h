@@ -10,16 +10,7 @@ namespace adderops::ghost {
 // Three sums for each row, beside nine taps and two norms. With 16 registers those come from L1.
 inline constexpr int kSweepRows = kRegisters == 32 ? 4 : 3;
 
-// Leaving float64 to the window halves the time these kernels take to compile.
-template <class T> ADDEROPS_INLINE bool can_sweep(const Cheap<T> &cheap) {
-  return sizeof(T) == 4 && cheap.keep && cheap.multiplier == 1 && cheap.kernel[0] == 3 &&
-         cheap.kernel[1] == 3 && cheap.activation <= ADDEROPS_RELU6;
-}
-
-// How many times the making of an output row steps through about its width.
-template <class T> int64_t row_loops(const Cheap<T> &cheap) {
-  return !cheap.multiplier || can_sweep(cheap) ? 1 : cheap.stride * cheap.stride + 2;
-}
+inline constexpr auto kIgnore = [](auto...) {};
 
 // Calls body(Int<count>, first row) for groups of rows, with as few single ones as possible.
 template <class Body> ADDEROPS_INLINE void each_group(Range rows, const Body &body) {
@@ -81,16 +72,22 @@ ADDEROPS_INLINE void sweep(const Cheap<T> &cheap, int64_t block, const Strip<T> 
     raw(r, width - 1, left[r]);
 }
 
-// write_tile for contiguous maps that can be swept.
-template <class T>
-void write_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual, const Maps<T> &output,
-                  Tile tile, Workspace<T> &space);
-
-// The whole of a large output of that kind, by whole planes. Returns false if the shape does not suit it.
-template <class T>
-bool stream_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual,
-                   const Maps<T> &output, const adderops_runtime &runtime);
-
-inline constexpr auto kIgnore = [](auto...) {};
+// Sweeps some rows, and calls term(sums, row, column, raw) with NormSums whose total it returns.
+template <class T, class Term>
+ADDEROPS_INLINE NormSums<T> sum_sweep(const Cheap<T> &cheap, int64_t block, const Strip<T> &input, Range rows,
+                                      Traffic &traffic, const Term &term) {
+  NormSums<T> total;
+  each_group(rows, [&](auto count, int64_t h) ADDEROPS_INLINED {
+    NormSums<T> sums;
+    sweep<count>(cheap, block, input, h, Clamp<T>(cheap.activation), traffic, kIgnore,
+                 [&](int r, int64_t w, Vec<T> raw) ADDEROPS_INLINED {
+                   if (r == 0 && __builtin_expect(~w % uint64_t(kStretch / 4) == 0, false))
+                     total.add(std::exchange(sums, {}));
+                   term(sums, h + r, w, raw);
+                 });
+    total.add(sums);
+  });
+  return total;
+}
 
 } // namespace adderops::ghost

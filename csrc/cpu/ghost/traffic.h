@@ -2,28 +2,14 @@
 #pragma once
 
 #include <limits>
-#include <sys/mman.h>
 
-#include "cpu/runtime.h"
-#include "cpu/simd.h"
-
-// For the lambdas of inner loops, which GCC stops inlining once a function is large.
-#define ADDEROPS_INLINED __attribute__((always_inline))
+#include "cpu/ghost/maps.h"
 
 namespace adderops::ghost {
 
 inline constexpr int64_t kLine = 64;
 // A larger result would not stay in a last-level cache for its reader, so it is streamed past the caches.
 inline constexpr int64_t kStreamBytes = 16 << 20;
-
-// A large result is usually fresh from the system, and faulting it in 4 KiB at a time takes longer than
-// computing it. Like NumPy, ask for huge pages; the advice may be ignored.
-inline void prefer_huge_pages(void *data, int64_t bytes) {
-  constexpr uintptr_t kPage = 2 << 20;
-  const uintptr_t begin = (uintptr_t(data) + kPage - 1) & -kPage, end = (uintptr_t(data) + bytes) & -kPage;
-  if (begin < end)
-    madvise(reinterpret_cast<void *>(begin), end - begin, MADV_HUGEPAGE);
-}
 
 // `count` runs of `bytes`, each `stride` bytes after the last.
 struct Runs {
@@ -160,15 +146,18 @@ struct Traffic {
     }
   }
 
-  // Calls body(w) for each w below `width`.
-  template <class Body> ADDEROPS_INLINE void each(int64_t width, const Body &body) {
-    for (int64_t w = 0; w < width;) {
+  // Calls body(w) for each of some columns, of which there is at least one.
+  template <class Body> ADDEROPS_INLINE void each(Range columns, const Body &body) {
+    for (int64_t w = columns.begin; w < columns.end;) {
       step();
-      const int64_t end = active ? std::min(width, w + kStepPixels) : width;
+      const int64_t end = active ? std::min(columns.end, w + kStepPixels) : columns.end;
       do
         body(w);
       while (++w < end);
     }
+  }
+  template <class Body> ADDEROPS_INLINE void each(int64_t width, const Body &body) {
+    each(Range{0, width}, body);
   }
 };
 
