@@ -157,6 +157,20 @@ def test_graph_of_a_training_step(device):
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()), rtol=0, atol=2e-4)
 
 
+@pytest.mark.parametrize("form", ["fused", "quantized"])
+def test_inference_forms_never_wait_and_replay(device, form):
+    model, values = network(device).eval(), torch.randn(8, 3, 9, 9, device=device)
+    model = adderops.fuse(model) if form == "fused" else adderops.quantize(model, [values])
+    input = torch.zeros_like(values)
+    graph, result = captured(lambda: model(input))
+    input.copy_(values)
+    with never_waiting():
+        graph.replay()
+        eager = model(input)
+    assert torch.equal(result, eager)
+    assert not torch.equal(result, model(torch.zeros_like(values)))
+
+
 @functools.cache
 def after_a_relu(case, sign):
     """Operands and the formula's results, which take seconds."""
@@ -175,6 +189,14 @@ def test_realistic_layers(device, case, layout, sign):
         passes(case, *in_layout(layout, [t.to(device) for t in operands]), sign),
         (output.repeat(repeats, 1, 1, 1), input_grad.repeat(repeats, 1, 1, 1), weight_grad * repeats),
     )
+
+
+@with_both_gradients
+@over("case", LAYERS)
+def test_realistic_layers_at_batch_1(device, case, sign):
+    """Where most reductions are split."""
+    case = dataclasses.replace(case, batch=1)
+    check(case, device, *case.tensors(), sign=sign)
 
 
 def test_weight_gradient_in_tf32(device):
