@@ -63,7 +63,8 @@ def inner_rates(threads: int, rounds: int = 7) -> dict[str, dict[str, float]]:
 class Floor(NamedTuple):
     """In seconds. The arithmetic of a GPU is not measured, and is NaN."""
 
-    moving: float
+    moving: float  # through the cache that the tensors fit
+    from_memory: float
     arithmetic: float
 
     @property
@@ -85,4 +86,5 @@ class Ceiling:
     def floor(self, layer: Layer, which: str, sign: bool = False) -> Floor:
         traffic = layer.least_bytes(which)
         rate = max(self._rates["sign gradient" if sign else which].values()) if self._rates else math.nan
-        return Floor(traffic / machine.copy_bandwidth(self._device, traffic), layer.terms / rate)
+        cached, uncached = machine.copy_bandwidth(self._device, traffic), machine.copy_bandwidth(self._device)
+        return Floor(traffic / cached, traffic / uncached, layer.terms / rate)

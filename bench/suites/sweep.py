@@ -37,11 +37,16 @@ class _Case(NamedTuple):
     mode: str
     layout: str
     seconds: float
-    floor: float
+    floor: ceiling.Floor
+
+    @property
+    def least_seconds(self) -> float:
+        return greatest((self.floor.arithmetic, self.floor.from_memory))
 
     @property
     def share(self) -> float:
-        return 100 * self.floor / self.seconds
+        """Of the arithmetic ceiling or of memory bandwidth, whichever is larger."""
+        return 100 * self.least_seconds / self.seconds
 
 
 def run(session: Session) -> None:
@@ -74,9 +79,7 @@ def _time_passes(session: Session, limits: ceiling.Ceiling, layer: Layer) -> lis
     cases = []
     for mode, layout in itertools.product(_MODES, LAYOUTS):
         if not math.isnan(seconds := row.time(f"ours {mode} {layout}")):
-            floor = limits.floor(layer, *_MODES[mode])
-            on_cpu = session.device.type == "cpu"
-            cases.append(_Case(layer, mode, layout, seconds, floor.seconds if on_cpu else floor.moving))
+            cases.append(_Case(layer, mode, layout, seconds, limits.floor(layer, *_MODES[mode])))
             row.facts[f"% {mode} {layout}"] = cases[-1].share
     return cases
 
@@ -87,18 +90,19 @@ def _rank(session: Session, cases: list[_Case]) -> None:
     for mode in _MODES:
         shares = [case.share for case in cases if case.mode == mode]
         title = f"{mode.capitalize()}, {len(shares)} cases of 10M terms or more:"
-        session.target(f"{title} % of ceiling, geometric mean", geometric_mean(shares))
+        session.target(f"{title} % of ceiling or bandwidth, geometric mean", geometric_mean(shares))
         session.target(f"{title} the worst", least(shares), at_least=_LEAST_SHARE)
         below = sum(share < _LEAST_SHARE for share in shares) if shares else math.nan
         session.target(f"{title} cases under {_LEAST_SHARE}%", below, at_most=0)
+        cached = [100 * case.floor.seconds / case.seconds for case in cases if case.mode == mode]
+        below = sum(share < _LEAST_SHARE for share in cached) if shares else math.nan
+        session.target(f"{title} the same, with the bandwidth of the cache that they fit", below)
     worst = sorted(cases, key=lambda case: case.share)[: 3 * _WORST]
-    session.note(
-        "\n".join(f"- {c.share:.0f}% of the ceiling: {c.layer}, {c.mode}, {c.layout}" for c in worst)
-    )
+    session.note("\n".join(f"- {c.share:.0f}%: {c.layer}, {c.mode}, {c.layout}" for c in worst))
 
 
 def _time_alternatives(session: Session, which: str, cases: list[_Case]) -> None:
-    cases = sorted(cases, key=lambda case: (case.floor + _CALL_SECONDS) / case.seconds)
+    cases = sorted(cases, key=lambda case: (case.least_seconds + _CALL_SECONDS) / case.seconds)
     # The compiled forms take their weight gradient from the convolution.
     rivals = ["via conv"] if which == "weight gradient" else list(formulas.COMPILED)
     speed_ups = []
