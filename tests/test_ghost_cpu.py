@@ -64,6 +64,7 @@ def test_large_maps(device, threads, name, layout):
     check(replace(LARGE[name], layout=layout), device)
 
 
+quick_variants = pytest.mark.parametrize("cpu_variant", [*IN_PROCESS, "sanitized"], indirect=True)
 best_variant = pytest.mark.parametrize("cpu_variant", IN_PROCESS[-1:], indirect=True)
 
 
@@ -113,6 +114,7 @@ def test_every_16_bit_value_is_widened_and_rounded_as_torch_does(device, dtype):
 
 
 @layouts
+@quick_variants
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("shape", "arguments"),
@@ -138,7 +140,7 @@ def test_modules_over_many_bands(device, threads, shape, arguments, dtype, layou
 
 
 @layouts
-@pytest.mark.parametrize("cpu_variant", [*IN_PROCESS, "sanitized"], indirect=True)
+@quick_variants
 @pytest.mark.parametrize("channels", [41, 42])
 def test_streamed_results_equal_those_of_a_small_batch(device, threads, layout, channels):
     module = adderops.GhostModule(21, channels).eval()
