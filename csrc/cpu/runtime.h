@@ -22,6 +22,7 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
+  bool operator==(const Range &) const = default;
 };
 
 // Part `index` of [0, size), cut as evenly as multiples of `unit` allow.

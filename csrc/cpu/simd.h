@@ -15,6 +15,8 @@
 #endif
 
 #define ADDEROPS_INLINE inline __attribute__((always_inline))
+// For the lambdas of inner loops, which GCC stops inlining once a function is large.
+#define ADDEROPS_INLINED __attribute__((always_inline))
 #define ADDEROPS_UNROLL _Pragma("GCC unroll 32")
 
 namespace adderops {
@@ -117,6 +119,18 @@ template <class V, class Pick> ADDEROPS_INLINE V shuffle(V a, V b, Pick) {
   }(std::make_integer_sequence<int, sizeof(V) / sizeof(Scalar<V>)>{});
 }
 
+// Lane i of the result is lane `picks[i]`.
+template <class V> ADDEROPS_INLINE V permute(V value, Bits<V> picks) {
+#if __has_builtin(__builtin_shuffle)
+  return __builtin_shuffle(value, picks);
+#else
+  V result;
+  for (size_t i = 0; i < sizeof(V) / sizeof(Scalar<V>); ++i)
+    result[i] = value[picks[i]];
+  return result;
+#endif
+}
+
 // What a NaN operand gives differs between instruction sets; x86 returns `b`.
 template <class V> ADDEROPS_INLINE V min(V a, V b) {
 #if defined(__aarch64__)
@@ -186,14 +200,27 @@ template <int Width, class V> ADDEROPS_INLINE void exchange(V &a, V &b) {
   a = even;
 }
 
+// Interleaves the lanes of every 16 bytes: `a` takes the first halves of both and `b` the second.
+template <class V> ADDEROPS_INLINE void zip(V &a, V &b) {
+  constexpr int kCount = sizeof(V) / sizeof(Scalar<V>), kPiece = 16 / sizeof(Scalar<V>);
+  const V first = shuffle(a, b, [](int i) { return i % 2 * kCount + (i & -kPiece) + i % kPiece / 2; });
+  b = shuffle(a, b, [](int i) { return i % 2 * kCount + (i & -kPiece) + (i % kPiece + kPiece) / 2; });
+  a = first;
+}
+
 } // namespace detail
 
 // Transposes a square of as many vectors as each has lanes.
 template <class V, int N, int Width = N / 2> ADDEROPS_INLINE void transpose(V (&rows)[N]) {
   ADDEROPS_UNROLL
   for (int i = 0; i < N; ++i)
-    if (!(i & Width))
-      detail::exchange<Width>(rows[i], rows[i + Width]);
+    if (!(i & Width)) {
+      // Within 16 bytes, interleaving has the same effect in the end, and runs on more ports.
+      if constexpr (Width * sizeof(Scalar<V>) < 16)
+        detail::zip(rows[i], rows[i + Width]);
+      else
+        detail::exchange<Width>(rows[i], rows[i + Width]);
+    }
   if constexpr (Width > 1)
     transpose<V, N, Width / 2>(rows);
 }

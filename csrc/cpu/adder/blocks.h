@@ -23,4 +23,11 @@ ADDEROPS_INLINE void in_even_blocks(int64_t count, const Body &body, int64_t fir
     in_even_blocks<Smaller...>(count, body, first);
 }
 
+// Calls body(Int<0>) to body(Int<Count - 1>). Unlike an unrolled loop, it lets arrays become registers in
+// time.
+template <int Count, class Body> ADDEROPS_INLINE void unrolled(const Body &body) {
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      ADDEROPS_INLINED { (body(Int<I>{}), ...); }(std::make_integer_sequence<int, Count>{});
+}
+
 } // namespace adderops

@@ -124,14 +124,8 @@ struct FilterLanes {
 // Narrower vectors gain more from skipping terms.
 template <class T> constexpr bool kHasFilterLanes = kVectorBytes == 64 && std::is_same_v<T, float>;
 
-// A vector's lanes are neighbouring pixels of one row, which is not packed: for contiguous depthwise layers.
-template <class T> struct RowLanes : PixelLanes<T> {
-  static bool suits(const Conv &);
-  static void forward(const Call<T> &), input_grad(const Call<T> &);
-};
-
-// A vector's lanes are neighbouring channels: for channels-last depthwise layers.
-template <class T> struct ChannelLanes {
+// Depthwise layers and those with a few channels in each group, by the methods in narrow/.
+template <class T> struct NarrowGroups {
   static bool suits(const Conv &);
   static void forward(const Call<T> &), input_grad(const Call<T> &), weight_grad(const Call<T> &);
 };

@@ -23,10 +23,8 @@ const char *run(const adderops_conv &params, const adderops_conv_tensors &tensor
                        params.sign != 0};
     if (RowPairs<T>::suits(conv))
       pass(RowPairs<T>{}, call);
-    else if (ChannelLanes<T>::suits(conv))
-      pass(ChannelLanes<T>{}, call);
-    else if (RowLanes<T>::suits(conv))
-      pass(RowLanes<T>{}, call);
+    else if (NarrowGroups<T>::suits(conv))
+      pass(NarrowGroups<T>{}, call);
     else if (WindowLanes<T>::suits(conv))
       pass(WindowLanes<T>{}, call);
     else

@@ -5,9 +5,6 @@
 #include "cpu/ghost/buffer.h"
 #include "cpu/ghost/storage.h"
 
-// For the lambdas of inner loops, which GCC stops inlining once a function is large.
-#define ADDEROPS_INLINED __attribute__((always_inline))
-
 namespace adderops::ghost {
 
 // Element (n, c, p) is data[offset + n * sample + c * channel + p * pixel], with p counting through the rows.
