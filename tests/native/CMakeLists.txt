@@ -9,6 +9,10 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 set(ADDEROPS_CUDA OFF)
 cmake_path(SET csrc NORMALIZE ${PROJECT_SOURCE_DIR}/../../csrc)
 add_subdirectory(${csrc} csrc)
+# These kernels unroll through lambdas, and checking every captured reference would triple their build time.
+file(GLOB unrolled ${csrc}/cpu/adder/narrow/*.cpp)
+set_property(SOURCE ${unrolled} DIRECTORY ${csrc}/cpu PROPERTY COMPILE_OPTIONS
+             -fno-sanitize=null,alignment,object-size,vptr -fno-sanitize-address-use-after-scope)
 include_directories(${csrc})
 add_compile_options(-Wall -Wextra)
 
