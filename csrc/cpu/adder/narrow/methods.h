@@ -41,9 +41,10 @@ template <class T> struct Operands {
         target(direction == Direction::kWeightGrad ? nullptr : call.result) {}
 };
 
-// With so few terms for each byte, prefetching pays only for tensors beyond the last-level cache.
+// With so few terms for each byte, prefetching takes a tenth of the time. It pays only for tensors that the
+// last-level cache is unlikely to hold beside those of other layers.
 template <class T> bool comes_from_memory(const Conv &conv, Direction direction) {
-  constexpr int64_t kCacheBytes = 24 << 20;
+  constexpr int64_t kCacheBytes = 12 << 20;
   const int64_t inputs = direction == Direction::kInputGrad ? 2 : 1;
   return inputs * conv.input.elements(conv.batch) + conv.output.elements(conv.batch) >
          kCacheBytes / int64_t(sizeof(T));

@@ -68,8 +68,10 @@ void Plan::choose_units() {
   const int64_t image = std::max(source.elements(1), target.elements(1)) * kBytes;
   if (by_rows) {
     const int64_t to_share = threads > 1 ? ceil_div(4 * threads, conv.batch) : 1;
-    bands = std::clamp(ceil_div(image, prefetches ? kBandBytes : kRowBandBytes),
-                       std::min(to_share, std::ssize(strips)), std::ssize(strips));
+    // Every band goes through all the weights, so it should be several times their size.
+    const int64_t weights = blocks * kernel * kernel * kVectorBytes;
+    const int64_t bytes = std::max(prefetches ? kBandBytes : kRowBandBytes, 8 * weights);
+    bands = std::min(std::max(ceil_div(image, bytes), to_share), std::ssize(strips));
     return;
   }
   const int64_t plane = mixed ? image : image / std::max(source.channels, target.channels);
