@@ -47,6 +47,24 @@ def ours(layer: Layer, which: str, operands: Operands, layout: str, sign: bool =
     return lambda: gradient((grad, input, weight), (stride, padding * 2, dilation, groups, sign, None))
 
 
+def step(
+    layer: Layer,
+    operands: Operands,
+    activations: torch.dtype = torch.float32,
+    parameters: torch.dtype = torch.float32,
+    compiled: bool = False,
+) -> Call:
+    """Forward and backward through the public function."""
+    grad, input, weight = operands
+    grad = grad.to(parameters)
+    leaves = input.to(activations).detach().requires_grad_(), weight.to(parameters).detach().requires_grad_()
+    forward: Callable[..., Tensor] = adderops.functional.adder_conv2d
+    if compiled:
+        torch.compiler.reset()
+        forward = torch.compile(forward, dynamic=False, fullgraph=True)
+    return lambda: torch.autograd.grad(forward(*leaves, None, *layer.geometry), leaves, grad)
+
+
 def convolution(layer: Layer, which: str, operands: Operands, layout: str, dtype: torch.dtype) -> Call:
     grad, input, weight = (each.to(dtype) for each in laid_out(operands, layout))
     geometry = layer.stride, layer.padding, layer.dilation

@@ -55,11 +55,18 @@ class Layer:
     def terms(self) -> int:
         return math.prod(self.output_shape) * math.prod(self.weight_shape[1:])
 
+    def result_bytes(self, which: str) -> int:
+        shapes = {
+            "forward": self.output_shape,
+            "input gradient": self.input_shape,
+            "weight gradient": self.weight_shape,
+        }
+        return 4 * math.prod(shapes[which])
+
     def least_bytes(self, which: str) -> int:
         """What a pass must move if it reads each float32 operand once and writes its result once."""
-        input, weight, output = map(math.prod, (self.input_shape, self.weight_shape, self.output_shape))
-        gradient = {"forward": 0, "input gradient": input, "weight gradient": weight}[which]
-        return 4 * (input + weight + output + gradient)
+        tensors = 4 * sum(map(math.prod, (self.input_shape, self.weight_shape, self.output_shape)))
+        return tensors if which == "forward" else tensors + self.result_bytes(which)
 
     def tensors(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """An upstream gradient, an input as a ReLU leaves it, and a freshly initialised weight."""

@@ -6,12 +6,10 @@ Compiling takes seconds a case, so the compiled formulas are timed only against 
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-import adderops
 from bench.adder import ceiling, contenders, formulas, survey
 from bench.adder.shapes import LAYOUTS, Layer
 from bench.records import Row
@@ -24,6 +22,8 @@ _LEAST_SHARE = 40
 # What a call costs before any arithmetic. It keeps tiny layers from filling the bottom of the ranking.
 _CALL_SECONDS = 10e-6
 _WORST = 12  # of each pass, timed against the alternatives
+# glibc maps a larger result afresh on every call, and clearing its pages can take longer than the pass.
+_FRESH_BYTES = 32 << 20
 _TYPES_EVERY, _QUICK_EVERY = 8, 12  # layers
 
 # Each name, with its pass and whether that takes the sign form.
@@ -42,6 +42,10 @@ class _Case(NamedTuple):
     @property
     def least_seconds(self) -> float:
         return greatest((self.floor.arithmetic, self.floor.from_memory))
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.layer.result_bytes(_MODES[self.mode][0]) >= _FRESH_BYTES
 
     @property
     def share(self) -> float:
@@ -88,15 +92,21 @@ def _rank(session: Session, cases: list[_Case]) -> None:
     if session.device.type != "cpu":
         return session.note("Shares are of memory bandwidth alone, and are not judged.")
     for mode in _MODES:
-        shares = [case.share for case in cases if case.mode == mode]
-        title = f"{mode.capitalize()}, {len(shares)} cases of 10M terms or more:"
+        if not (ours := [case for case in cases if case.mode == mode]):
+            continue
+        title, shares = (
+            f"{mode.capitalize()}, {len(ours)} cases of 10M terms or more:",
+            [c.share for c in ours],
+        )
+        below = [case for case in ours if case.share < _LEAST_SHARE]
+        cached = sum(100 * case.floor.seconds / case.seconds < _LEAST_SHARE for case in ours)
         session.target(f"{title} % of ceiling or bandwidth, geometric mean", geometric_mean(shares))
         session.target(f"{title} the worst", least(shares), at_least=_LEAST_SHARE)
-        below = sum(share < _LEAST_SHARE for share in shares) if shares else math.nan
-        session.target(f"{title} cases under {_LEAST_SHARE}%", below, at_most=0)
-        cached = [100 * case.floor.seconds / case.seconds for case in cases if case.mode == mode]
-        below = sum(share < _LEAST_SHARE for share in cached) if shares else math.nan
-        session.target(f"{title} the same, with the bandwidth of the cache that they fit", below)
+        session.target(f"{title} cases under {_LEAST_SHARE}%", len(below), at_most=0)
+        session.target(f"{title} those with a result of 32 MB or more", sum(case.is_fresh for case in below))
+        session.target(
+            f"{title} cases under {_LEAST_SHARE}% with the bandwidth of the cache that they fit", cached
+        )
     worst = sorted(cases, key=lambda case: case.share)[: 3 * _WORST]
     session.note("\n".join(f"- {c.share:.0f}%: {c.layer}, {c.mode}, {c.layout}" for c in worst))
 
@@ -126,7 +136,6 @@ def _speed_up(row: Row, layout: str, rivals: list[str]) -> float:
 
 
 def _time_types(session: Session, layers: list[Layer]) -> None:
-    """Forward and backward through the public function."""
     variants = {
         "float32": (torch.float32, torch.float32, False),
         "float64": (torch.float64, torch.float64, False),
@@ -139,26 +148,12 @@ def _time_types(session: Session, layers: list[Layer]) -> None:
     rows = []
     for layer, layout in zip(layers, itertools.cycle(LAYOUTS)):
         operands = contenders.laid_out(layer.tensors(session.device), layout)
-        builds = {name: functools.partial(_step, layer, operands, *each) for name, each in variants.items()}
+        builds = {
+            name: functools.partial(contenders.step, layer, operands, *each)
+            for name, each in variants.items()
+        }
         rows.append(session.measure("Types", f"{layer} {layout}", builds, seconds=0.03))
     for name in list(variants)[1:]:
         title, times = f"Forward and backward, {name}: time over float32's,", ratios(rows, name, "float32")
         session.target(f"{title} geometric mean", geometric_mean(times))
         session.target(f"{title} worst", greatest(times))
-
-
-def _step(
-    layer: Layer,
-    operands: contenders.Operands,
-    activations: torch.dtype,
-    parameters: torch.dtype,
-    compiled: bool,
-) -> Call:
-    grad, input, weight = operands
-    grad = grad.to(parameters)
-    leaves = input.to(activations).detach().requires_grad_(), weight.to(parameters).detach().requires_grad_()
-    forward: Callable[..., torch.Tensor] = adderops.functional.adder_conv2d
-    if compiled:
-        torch.compiler.reset()
-        forward = torch.compile(forward, dynamic=False, fullgraph=True)
-    return lambda: torch.autograd.grad(forward(*leaves, None, *layer.geometry), leaves, grad)
