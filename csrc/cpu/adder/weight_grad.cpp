@@ -110,8 +110,9 @@ template <class T> bool add_transposed(const Chunk<T> &chunk, const Rows<T> &row
   const int64_t cells = chunk.vectors * L, steps = chunk.steps.size(),
                 lines = ceil_div(tile.cells, tile.pitch);
   const auto pays = [&](double runs) {
-    return runs * (kTermCycles * lines * tile.width + kTransposeCycles * cells / rows.count + kSumCycles) <
-           steps * (kTermCycles * chunk.vectors + kSumCycles);
+    return runs * (kCycles.by_windows * lines * tile.width + kTransposeCycles * cells / rows.count +
+                   kCycles.sum) <
+           steps * (kCycles.by_pixels * chunk.vectors + kCycles.sum);
   };
   if (cells > kMaxCells || steps <= L || !pays(ceil_div(steps, L)))
     return false;
@@ -140,7 +141,7 @@ template <class T> bool add_transposed(const Chunk<T> &chunk, const Rows<T> &row
 
 template <class T> void from_packed_tiles(const Call<T> &call, const Stencil &stencil, Form form) {
   // A register tile's rows of g stay in the first-level cache.
-  const TermCost cost{form == Form::kExpanded ? 0.5 : 0.8, kSumCycles, 1088};
+  const TermCost cost{form == Form::kExpanded ? 0.5 : 0.8, kCycles.sum, 1088};
   const Sweep<T> sweep({call, stencil, call.input, call.operand, nullptr, cost, Copies<T>::most(call.conv)});
   const Copies<T> copies(call, sweep.slices());
   const auto rows_of = [&](const Chunk<T> &chunk) {
@@ -206,8 +207,9 @@ template <class T> bool try_in_place(const Call<T> &call, const Stencil &stencil
   const double transposed = 1.0 * conv.input.elements(1) / conv.output.pixels() / conv.groups + rows;
   // A small tile waits for its additions.
   const double tiles = rows == 1 ? vectors / 8 + ceil_div(vectors % 8, 3) : ceil_div(vectors, 3);
-  if (!(std::max(kTermCycles * (vectors + 0.5) * (rows + 0.5), 5 * tiles) + walk.copy_cycles() / conv.groups <
-        (0.7 * conv.window * (rows + 1) + 9 * transposed) / L))
+  if (!(std::max(kCycles.by_windows * (vectors + 0.5) * (rows + 0.5), 5 * tiles) +
+            walk.copy_cycles() / conv.groups <
+        (kCycles.by_pixels * conv.window * (rows + 3) + kCycles.pack * transposed) / L))
     return false;
 
   int64_t slices = std::min({walk.tiles(), most, kSlicesPerThread * threads});

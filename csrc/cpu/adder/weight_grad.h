@@ -26,8 +26,13 @@ template <class Slope, class V> ADDEROPS_INLINE V add_term(const Slope &slope, V
     return sum + g * slope(x - w);
 }
 
-// Rough cycles for one vector of terms, and for summing a vector's lanes into the gradient.
-inline constexpr double kTermCycles = 0.6, kSumCycles = 2.7;
+// Rough cycles for one vector of terms with pixels and with window elements in the lanes, for summing a
+// vector's lanes into the gradient, and for packing a channels-last one. Vectors shorter than a cache line
+// favour pixels.
+struct Cycles {
+  double by_pixels, by_windows, sum, pack;
+};
+inline constexpr Cycles kCycles = kVectorBytes == 64 ? Cycles{0.65, 0.6, 2.7, 9} : Cycles{0.56, 0.75, 1.4, 6};
 
 // Some filters of one group, and where their gradient goes.
 template <class T> struct Rows {
