@@ -9,6 +9,9 @@ constexpr int64_t kBytes = sizeof(float);
 // A unit's share of the larger activation. Blocks visit a channels-last band one after another, so it is
 // sized to the second-level cache, and is smaller if the next band is prefetched beside it.
 constexpr int64_t kRowBandBytes = 256 << 10, kBandBytes = 64 << 10;
+// Larger channels-last tensors are prefetched. That costs a few percent if they are in the last-level cache,
+// and saves more than half the time if they are not.
+constexpr int64_t kCachedBytes = 4 << 20;
 // Every band of columns starts by reading lines that the one above has read.
 constexpr int64_t kMinBandLines = 16;
 // Small planes come in slabs that are long runs in memory. Those and their weights fit the first-level cache.
@@ -57,8 +60,9 @@ Plan::Plan(const Call<float> &call, Direction direction)
       target(direction == Direction::kInputGrad ? conv.input : conv.output),
       up(direction == Direction::kInputGrad && stride == 2),
       turned(direction == Direction::kInputGrad && !up), threads(call.threads(kTermCost)),
-      // The processor's own prefetcher keeps up with rows, but not with short walks down columns.
-      prefetches(!by_rows || comes_from_memory<float>(conv, direction)) {
+      // The processor's own prefetcher keeps up with cached rows, but not with short walks down columns.
+      prefetches(!by_rows ||
+                 source.elements(conv.batch) + target.elements(conv.batch) > kCachedBytes / kBytes) {
   by_rows ? list_rows() : flat ? list_plane() : list_columns();
   choose_units();
   list_legs();
