@@ -1,7 +1,7 @@
 """Trains a small network for many steps, with inference in between, and reports the process's memory.
 
 With `--changing`, the batch and image sizes are drawn anew for each step. Exits with 1 if the resident memory
-grows by more than 5% over the last half of the run, by when the caches of plans are full.
+grows by more than 10 MB over the last half of the run, by when the caches of plans are full.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import adderops
 from adderops import AdderConv2d, AdderLinear, GhostBottleneck, StableBatchNorm1d, StableBatchNorm2d
 
 REPORTS = 10
-MOST_GROWTH = 1.05
+MOST_GROWTH = 10e6
 
 
 def resident_bytes() -> int:
@@ -57,6 +57,7 @@ def main() -> int:
         shape = draw.randint(2, 12), 3, draw.randint(8, 40), draw.randint(8, 40)
         return torch.randn(shape).contiguous(memory_format=layout)
 
+    torch.optim.swa_utils.update_bn([images()], model)
     print("| Steps | Resident MB |\n| ---: | ---: |")
     for report in range(1, REPORTS + 1):
         copies = adderops.fuse(model.eval()), adderops.quantize(model, [images()])
@@ -70,7 +71,7 @@ def main() -> int:
                 copies[step % 2](x)
         sizes.append(resident_bytes())
         print(f"| {report * (options.steps // REPORTS)} | {sizes[-1] / 1e6:.1f} |", flush=True)
-    return int(sizes[-1] > MOST_GROWTH * sizes[REPORTS // 2 - 1])
+    return int(sizes[-1] - sizes[REPORTS // 2 - 1] > MOST_GROWTH)
 
 
 if __name__ == "__main__":
