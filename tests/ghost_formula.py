@@ -7,7 +7,7 @@ ACTIVATIONS = {
     "identity": lambda v: v,
     "relu": lambda v: torch.where(v <= 0, 0, v),
     "relu6": lambda v: torch.where(v <= 0, 0, torch.where(v >= 6, 6, v)),
-    "silu": lambda v: v / (1 + torch.exp(-v)),
+    "silu": lambda v: v * torch.sigmoid(v),
     "hardswish": lambda v: v * (v + 3).clamp(0, 6) / 6,
 }
 

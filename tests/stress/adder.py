@@ -12,6 +12,7 @@ import formula
 import fused_suite
 import quantized_suite
 from adderops import functional
+from adderops.layers.pooling import FusedMaxPool2d
 from formula import Case
 from stress import exact
 from stress.draws import ELEMENT_WORK, convolution, operands
@@ -219,3 +220,18 @@ def network(draw):
             wanted = model(x)
         for _ in range(2):  # the first call may only plan the chain
             compare("output", model(x), wanted.double(), 0)
+
+
+def max_pool(draw):
+    """The pooling between fused layers, against torch's."""
+    sizes = draw.size(8), draw.size(100), draw.size(60), draw.size(120)
+    batch, channels, *size = draw.fitted(sizes, lambda *sizes: math.prod(sizes) * ELEMENT_WORK)
+    padding = tuple(draw.choice((0, 1, 1, 2)) for _ in size)
+    kernel = tuple(draw.randint(max(1, 2 * p), min(5, n + 2 * p)) for n, p in zip(size, padding, strict=True))
+    stride = tuple(draw.choice((1, 2, 2, 3, 7)) for _ in size)
+    layer = FusedMaxPool2d(kernel, stride, padding, ceil_mode=draw.chance(0.3))
+    draw.note(layer=layer, shape=(batch, channels, *size))
+    x = draw.normal(batch, channels, *size).float()
+    _spoil(draw, input=x)
+    with torch.no_grad():
+        compare("output", layer(draw.place(x)), nn.MaxPool2d.forward(layer, x.double()), 0)

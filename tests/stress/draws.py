@@ -119,6 +119,8 @@ def convolution(draw):
         "grouped": lambda: (draw.size(6, 2), draw.size(70, 4), draw.size(70, 4)),
     }[channels]()
     form = draw.pick("form", *["usual"] * 5, "pointwise", "free", "free", "far", "vast", "signal", "whole")
+    if large := draw.may_be_large and draw.chance(0.001):  # maps beyond the caches, with few terms each
+        form = draw.pick("form", "usual" if channels in ("depthwise", "narrow") else "pointwise")
     size = [draw.size(80, 2), draw.size(200, 2)]
     if form in ("usual", "pointwise"):
         side = 1 if form == "pointwise" else draw.choice((3, 3, 3, 3, 5, 5, 7, 2))
@@ -150,7 +152,9 @@ def convolution(draw):
         )
         return results * window * (1 + 3 / sizes[4]) + ELEMENT_WORK * elements
 
-    if channels == "wide":
+    if large:
+        draw.work = 2 * MOST_WORK
+    elif channels == "wide":
         draw.work *= 4  # or too few would stay wide
     free = [0, *(1 + i for i in (0, 1) if form != "whole" and (form != "signal" or size[i] > 1))]
     sizes = draw.fitted((draw.size(20), *size, groups, inputs, outputs), cost, free)

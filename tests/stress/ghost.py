@@ -34,10 +34,10 @@ def _maps(draw, cost, channels=300):
     return shape
 
 
-def _copies(draw, output, dtype):
+def _copies(draw, output, dtype, chance=0.03):
     """Mostly 1, but now and then enough copies of a batch that its result is streamed past the caches."""
     size = math.prod(output) * max(4, dtype.itemsize)
-    streams = draw.chance(0.03) and size > 16 << 10 and draw.may_be_large
+    streams = draw.chance(chance) and size > 16 << 10 and draw.may_be_large
     return draw.pick("copies", STREAMED_BYTES // size + 1 if streams else 1)
 
 
@@ -131,6 +131,8 @@ def _compare_operator(case, tensors, found, wanted, rounded):
             factor = {"input grad": 0.05, "weight grad": 1 + abs(tensors[0].double().mean().item())}
             terms = norm(tensors[-1]) * factor.get(name, 1)
         tolerance = _tolerance(case.dtype, gradient)
+        if name.endswith("var"):  # of a few values, summed about the first, which may be an outlier
+            tolerance *= 4
         floor = tolerance * terms + rounded.get(name, 0) + 1e-37
         compare(name, found[name], value, tolerance, floor=floor)
 
@@ -195,7 +197,8 @@ def product(draw):
     outputs = 0 if gate else outputs
     shape = _maps(draw, lambda c: ELEMENT_WORK * (c + outputs) / 2 + PRODUCT_WORK * c * outputs, 1000)
     dtype = draw.dtype(False)
-    other = draw.normal(*((*shape[:2], 1, 1) if gate else (outputs, shape[1], 1, 1)))
+    gates = draw.pick("gates", (1, 1), tuple(max(1, side // 2) for side in shape[2:]))
+    other = draw.normal(*((*shape[:2], *gates) if gate else (outputs, shape[1], 1, 1)))
     grad = draw.place(draw.normal(shape[0], outputs or shape[1], *shape[2:]), dtype)
     leaves = [draw.place(each, dtype).requires_grad_() for each in (draw.normal(*shape), other)]
     output = (
@@ -206,8 +209,9 @@ def product(draw):
     found = output, *torch.autograd.grad(output, leaves, grad)
     x, w, g = (each.detach().double() for each in (*leaves, grad))
     if gate:
-        wanted = x * w, g * w, (x * g).sum((2, 3), keepdim=True)
-        terms = 1, 1, shape[2] * shape[3]
+        resized = F.interpolate(w.requires_grad_(), shape[2:])
+        wanted = x * resized.detach(), g * resized.detach(), *torch.autograd.grad(resized, w, x * g)
+        terms = 1, 1, math.prod(shape[2:]) / math.prod(gates)
     else:
         x, g, w = x.permute(0, 2, 3, 1), g.permute(0, 2, 3, 1), w.flatten(1)
         of_weight = g.flatten(0, 2).T @ x.flatten(0, 2)
@@ -244,7 +248,7 @@ def module(draw):
     residual = draw.normal(*output_shape).to(dtype) if draw.chance(0.4) else None
     x, copies = (
         draw.normal(*shape).to(dtype),
-        _copies(draw, output_shape, dtype) if shape[1] <= channels else 1,
+        _copies(draw, output_shape, dtype, 0.2) if shape[1] <= channels else 1,
     )
     with torch.no_grad():
         weights, norms = [], []

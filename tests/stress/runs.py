@@ -23,7 +23,8 @@ FAMILIES = {
     ghost.module: 3,
     ghost.program: 3,
     ghost.product: 5,
-    ghost.stable_norm: 2,
+    ghost.stable_norm: 1,
+    adder.max_pool: 1,
 }
 # AVX-512 has the most kernels of its own.
 SETS = ("avx512", "avx512", "avx2", "baseline")
