@@ -64,3 +64,10 @@ def test_fuse_uses_it_and_keeps_the_gradient():
     with torch.no_grad():
         assert_same(fused(x), model(x))
     assert_same(*(torch.autograd.grad(each(x.requires_grad_()).sum(), x) for each in (fused, model)))
+
+
+def test_one_pixel_pooled_into_several():
+    """Such an input has both layouts, and its output only one."""
+    x = torch.randn(1, 4, 1, 1)
+    with torch.no_grad():
+        assert torch.equal(FusedMaxPool2d(2, 1, 1)(x), x.expand(1, 4, 2, 2))

@@ -32,7 +32,8 @@ def _plan(shape: torch.Size, strides: tuple[int, ...], options: tuple[Any, ...])
     kernel, stride, padding, dilation = (
         (each * 2)[:2] if isinstance(each, tuple) else (each, each) for each in options[:4]
     )
-    alike = input.is_contiguous() == output.is_contiguous() or 1 in (shape[1], output.shape[2:].numel())
+    # The kernel goes by the channels' stride, so to it a one-pixel input is channels-last.
+    alike = (strides[1] == 1) == (output.stride(1) == 1) or 1 in (shape[1], output.shape[2:].numel())
     if dilation != (1, 1) or layout.dense(input) is not input or not alike:
         return None
     geometry = ConvGeometry(stride or kernel, padding * 2, dilation, 1)
