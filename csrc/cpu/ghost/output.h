@@ -22,10 +22,12 @@ bool suits_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &re
          (!residual.data || residual.channel > 1) && cheap.input[3] <= INT32_MAX - kLanes<T>;
 }
 
+// The values of a plane between Traffic steps. Its vectors are quicker than a tile's, so steps are rarer.
+inline constexpr int64_t kPlaneStepValues = 16 * kLanes<float>;
+
 // The Traffic steps of an output row, by tiles or by planes.
 template <class T> double output_steps(const Cheap<T> &cheap, bool planes) {
-  return planes ? 2.0 * cheap.input[1] * cheap.input[3] / (Traffic::kStepPixels * kLanes<T>)
-                : cheap.row_steps();
+  return planes ? 2.0 * cheap.input[1] * cheap.input[3] / kPlaneStepValues : cheap.row_steps();
 }
 
 // write_tile for contiguous maps.

@@ -56,7 +56,7 @@ void write_band(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &resi
     if (reach.begin < tile.rows.begin)
       each_vector<T>(width, [&](int64_t p, int64_t count) ADDEROPS_INLINED { fill(p - width, count); });
     each_vector<T>(size, [&, write = writer(channel)](int64_t p, int64_t count) ADDEROPS_INLINED {
-      if (p % (Traffic::kStepPixels * kCount) == 0)
+      if (p % kPlaneStepValues == 0)
         traffic.step();
       write(p, count, fill(p, count));
     });
@@ -84,7 +84,7 @@ void write_band(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &resi
     Sums sums = sums_at(0);
     each_vector<T>(
         size, [&, write = writer(cheap.input[1] + channel)](int64_t p, int64_t count) ADDEROPS_INLINED {
-          if (p % (Traffic::kStepPixels * kCount) == 0)
+          if (p % kPlaneStepValues == 0)
             traffic.step();
           const Sums next = sums_at(p + kCount);
           const V left = shuffle(before, sums.left, [](int i) { return kLanes<T> - 1 + i; });
@@ -131,7 +131,7 @@ bool stream_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &r
     const Range own = part(total, tasks, task);
     for (int64_t index = own.begin; index < own.end; ++index) {
       const int64_t first = index % groups * group, size = size_of(index), lane = first % kLanes<T>;
-      const int64_t steps = 2 * size * ceil_div(plane, Traffic::kStepPixels * kLanes<T>);
+      const int64_t steps = 2 * size * ceil_div(plane, kPlaneStepValues);
       traffic.in.clear();
       if (index + 1 < own.end) {
         traffic.in.add(runs_of(input, index + 1, 1));

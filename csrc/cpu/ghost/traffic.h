@@ -129,7 +129,7 @@ private:
 // is computed in L2, the next is fetched and the last drained. That overlaps with arithmetic only in bursts
 // that fit the miss queues, so every inner loop takes a step for each kStepPixels.
 struct Traffic {
-  static constexpr int64_t kStepPixels = 16;
+  static constexpr int64_t kStepPixels = 8;
   Prefetcher in{};
   Drain out{};
   bool active = false;
