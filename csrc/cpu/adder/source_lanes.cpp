@@ -154,7 +154,7 @@ template <class T> bool run(const Call<T> &call, const Stencil &stencil, bool fo
                own = stencil.source.channels % L ? 1 : 0.8,
                transposed = 1.0 * stencil.source.pixels() / (stencil.rows.targets * stencil.columns.targets);
   if (!(targets * (own * taps * vectors + 3 * phases) + walk.copy_cycles() / conv.groups <
-        (term * targets * taps * sources / L + 9 * transposed * vectors)))
+        (term * targets * taps * sources / L + 9 * transposed * sources / L)))
     return false;
 
   thread_local Scratch memory;
