@@ -5,10 +5,11 @@ import contextlib
 import pytest
 import torch
 from torch import func, nn
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import adderops
@@ -162,6 +163,28 @@ def test_modes_and_transforms_see_a_call_that_was_made_before():
     assert_close(func.vmap(adder_linear, (0, None))(torch.stack([input] * 2), weight)[1], expected)
     assert_close(adder_linear(torch._neg_view(-input), weight), expected)
     assert adder_linear(input.requires_grad_(), weight).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(adderops.AdderConv2d, "adder_conv2d"), (adderops.GhostModule, "ghost")]
+)
+def test_modes_that_guards_overlook_see_a_repeat(kind, name):
+    layer, input, seen = kind(4, 8, 1).eval(), torch.randn(2, 4, 5, 5), []
+
+    def policy(_, operator, *args, **kwargs):
+        seen.append(operator.name())
+        return True
+
+    def contexts():
+        return create_selective_checkpoint_contexts(policy)
+
+    learn(layer, input)
+    checkpoint(layer, input, use_reentrant=False, context_fn=contexts)
+    assert f"adderops::{name}" in seen
+    with torch.no_grad():
+        learn(layer, input)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            assert isinstance(layer(input), FakeTensor)
 
 
 def test_a_repeat_follows_the_choice_of_backend(monkeypatch):

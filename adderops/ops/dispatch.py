@@ -19,6 +19,7 @@ from torch._C import (
     _dispatch_tls_local_include_set,
     _has_torch_function,
     _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _profiler_enabled
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -47,10 +48,12 @@ _WORTH_ASKING = 1024
 
 
 def is_watched() -> bool:
-    """Whether something that has no dispatch key must see every call."""
+    """Whether something must see every call, which a comparison of tensors would not reveal."""
     return (
         is_dynamo_compiling()
         or _is_torch_function_mode_enabled()
+        # Guards overlook the key of some modes, such as selective checkpointing's and FakeTensorMode.
+        or _len_torch_dispatch_stack() > 0
         or forward_ad._current_level >= 0
         or _profiler_enabled()
     )
