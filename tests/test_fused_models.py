@@ -163,6 +163,34 @@ def test_a_state_that_was_quantized_apart_from_its_norms_loads(x):
     torch.testing.assert_close(restored(x), saved(x), atol=0.02, rtol=0)
 
 
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = adderops.AdderConv2d(3, 3, 3, padding=1)
+        self.m, self.n = nn.BatchNorm2d(3, momentum=1), nn.BatchNorm2d(3, momentum=1)
+
+    def forward(self, x):
+        return self.n(self.layer(self.m(self.layer(x))))
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("hooked", ["m", "n", "mn"])
+def test_a_layer_that_was_merged_in_fewer_places_loads(hooked, quantized):
+    x = torch.randn(8, 3, 6, 6)
+
+    def prepared(hooked):
+        model = Twice()
+        model(x)
+        for name in hooked:
+            model.get_submodule(name).register_forward_hook(lambda *_: None)
+        return adderops.quantize(model.eval(), x) if quantized else adderops.fuse(model.eval())
+
+    saved, restored = prepared(hooked), prepared("")
+    assert "layer.fused1.mean" in restored.state_dict().keys() - saved.state_dict().keys()
+    restored.load_state_dict(saved.state_dict())
+    torch.testing.assert_close(restored(x), saved(x), atol=1e-4, rtol=0)
+
+
 def test_the_saved_bytes_do_not_depend_on_the_backend(model, x):
     states = []
     for backend in ("cpu", "reference"):

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from adderops.fusion import settling
-from adderops.layers.fused_adder import FusedAdder
+from adderops.layers.fused_adder import Affine, FusedAdder
 
 
 class Merge(NamedTuple):
@@ -26,37 +26,51 @@ def merge_state(
     merges: Sequence[Merge], module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
     """A pre-hook of `load_state_dict`. What it cannot complete is left for torch to report."""
-    modules = dict(module.named_modules(remove_duplicate=False))
+    modules, stored = dict(module.named_modules(remove_duplicate=False)), dict(state)
+    # A layer's places are numbered in turn, so where one is missing, the others' numbers mean nothing.
+    apart = {layer for layer, name, _ in merges if f"{prefix}{layer}.{name}.bias" not in stored}
     for layer, name, (keys, eps) in merges:
-        target = modules.get(f"{layer}.{name}")
-        if target is not None and all(key is None or prefix + key in state for key in keys):
-            norm = [key and state[prefix + key] for key in keys]
-            _merge(target, state, f"{prefix}{layer}.", f"{prefix}{layer}.{name}.", norm, eps)
+        target, own = modules.get(f"{layer}.{name}"), f"{prefix}{layer}."
+        if target is None or not (layer in apart or _has_no_norm(stored, f"{own}{name}.")):
+            continue
+        if not all(key is None or prefix + key in stored for key in keys):
+            continue
+        norm: list[Any] = [key and stored[prefix + key] for key in keys]
+        if not norm[0].is_meta and (affine := settling.affine(norm[0], norm, eps)) is not None:
+            merged = _merged(target, stored, own, None if layer in apart else name, affine)
+            state |= {f"{own}{name}.{key}": value for key, value in merged.items()}
+            if merged and isinstance(target, FusedAdder):
+                state.pop(own + "weight", None)
 
 
-def _merge(
-    target: nn.Module, state: dict[str, Any], layer: str, fused: str, norm: list[Any], eps: float
-) -> None:
-    like: Tensor = norm[0]
-    if like.is_meta or (affine := settling.affine(like, norm, eps)) is None:
-        return
-    bias = state.get(layer + "bias", 0)
+def _merged(
+    target: nn.Module, stored: dict[str, Any], layer: str, name: str | None, affine: Affine
+) -> dict[str, Any]:
+    """The target's state, from the layer's own or from that of the place `name`. Empty without either."""
+    weight, bias = stored.get(layer + "weight"), stored.get(layer + "bias", 0)
     if isinstance(target, nn.Conv2d):
-        if fused + "weight" not in state and layer + "weight" in state:
-            state[fused + "weight"], state[fused + "bias"] = settling.folded(
-                state[layer + "weight"], bias, affine
-            )
-        return
-    if type(target) is FusedAdder and fused + "weight" not in state and layer + "weight" in state:
-        state[fused + "weight"] = state.pop(layer + "weight")
-    elif _has_no_norm(state, fused):
-        bias = state[fused + "bias"]
+        if weight is None:
+            return {}
+        return dict(zip(("weight", "bias"), settling.folded(weight, bias, affine), strict=True))
+    if weight is not None and type(target) is FusedAdder:
+        merged, like = {"weight": weight}, weight
+    elif place := f"{layer}{name}." if name else _place(stored, layer, affine):
+        merged = {key: stored[place + key] for key in target.state_dict() if place + key in stored}
+        like = stored[place + "bias"]
+        bias = like.double() + stored[place + "mean"]
     else:
-        return
-    for name, value in zip(
-        ("bias", "mean", "scale", "shift"), (bias - affine.mean, *affine[:3]), strict=True
-    ):
-        state[fused + name] = value.to(like)
+        return {}
+    values = zip(("bias", "mean", "scale", "shift"), (bias - affine.mean, *affine[:3]), strict=True)
+    return merged | {key: value.to(like) for key, value in values}
+
+
+def _place(stored: dict[str, Any], layer: str, affine: Affine) -> str | None:
+    """The prefix of the stored place with this norm, or else of the first, which ran the unmerged calls."""
+    places: list[str] = []
+    while all(f"{layer}fused{len(places)}.{key}" in stored for key in ("bias", "mean")):
+        places.append(f"{layer}fused{len(places)}.")
+    same = [each for each in places if torch.equal(stored[each + "mean"].double(), affine.mean)]
+    return next(iter(same or places), None)
 
 
 def _has_no_norm(state: dict[str, Any], fused: str) -> bool:
