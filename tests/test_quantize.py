@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import pickle
 import subprocess
 import sys
 
@@ -321,6 +322,22 @@ class TestChains:
         expected = nn.Sequential.forward(model, x)
         assert not torch.equal(expected, before[1])
         assert all(torch.equal(model(x), expected) for _ in range(2))
+
+    @pytest.mark.parametrize("nested", [False, True])
+    def test_a_sequential_of_layers_and_their_norms(self, calls, nested):
+        def unit():
+            return AdderConv2d(5, 5, 3, padding=1), nn.BatchNorm2d(5), nn.ReLU()
+
+        x, model = torch.randn(7, 5, 9, 8), nn.Sequential(*unit(), *unit())
+        model = quantize(settled(nn.Sequential(model, *blocks()) if nested else model, x), x)
+        expected = model(x)
+        for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            each(x)
+            calls.clear()
+            assert torch.equal(each(x), expected)
+            assert calls == ["adderops_quantized_chain_run"]
+        (model[0] if nested else model)[2] = nn.Tanh()
+        assert not torch.equal(model(x), expected)
 
     def test_slices_and_other_inputs(self):
         model, x = stage()

@@ -1,7 +1,8 @@
 """A Sequential of quantized layers as one native call on the CPU: Python costs more than a small layer."""
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +45,8 @@ class QuantizedSequential(nn.Sequential):
     @classmethod
     def adopt(cls, sequence: Any, calls: Sequence[Call], inside: Sequence[nn.Module]) -> None:
         """`calls` are all that the sequence does, while it and the modules `inside` stay as they are."""
-        sequence.__class__ = cls
+        kind: Any = type(sequence)
+        sequence.__class__ = cls if kind is nn.Sequential else _over(kind)
         sequence._calls, sequence._inside = tuple(calls), tuple(inside)
         sequence._outline = sequence._current_outline()
 
@@ -97,3 +99,22 @@ class QuantizedSequential(nn.Sequential):
             steps.append(Step(source, residual, state, layer.geometry, layer.activation))
         chain = Chain(steps, shapes, memory_format) if input.numel() else None
         return chain if chain and chain.arena <= MAX_ARENA else None
+
+
+@functools.cache
+def _over(rewired: Any) -> Any:
+    """The class for a Sequential whose `forward` was rewritten by `fuse`, and which falls back on that."""
+
+    class Chained(QuantizedSequential, rewired):
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            blank, recipe, state = rewired.__reduce_ex__(self, protocol)
+            return _blank, (blank, recipe), state
+
+    Chained.__name__ = Chained.__qualname__ = QuantizedSequential.__name__
+    return Chained
+
+
+def _blank(blank: Callable[..., nn.Module], recipe: tuple[Any, ...]) -> nn.Module:
+    rewired: Any = type(blank(*recipe))
+    kind = _over(rewired)
+    return kind.__new__(kind)

@@ -43,16 +43,20 @@ def _fused_alone(_: str, layer: Any) -> nn.Module | None:
 def chain_sequences(model: nn.Module) -> None:
     """Marks each nn.Sequential that does nothing but call 2-D quantized layers."""
     known = {each for each in model.modules() if _is_wiring(each) and fusible.is_unobserved(each)}
-    sequences = [
-        each for each in model.modules() if type(each) is nn.Sequential and "forward" not in vars(each)
-    ]
+    sequences = [each for each in model.modules() if _is_sequential(each) and "forward" not in vars(each)]
     found = [(each, _calls(each, graph)) for each in sequences if (graph := tracing.trace(each, known))]
-    for sequence, calls in found:
+    for sequence, calls in reversed(found):  # inner ones first, since an outer one notes their classes
         if len(calls) > 1:
             layers = {call.layer for call in calls}
             holders = (each for each in sequence.modules() if each is not sequence)
             inside = [each for each in holders if each in known or not layers.isdisjoint(each.modules())]
             QuantizedSequential.adopt(sequence, calls, inside)
+
+
+def _is_sequential(module: nn.Module) -> bool:
+    """Torch's own, or what `fuse` makes of one that holds a layer and its norm."""
+    kind = type(module)
+    return (kind.__base__ if kind.__module__ == rewired.__name__ else kind) is nn.Sequential
 
 
 def _is_wiring(module: nn.Module) -> bool:
