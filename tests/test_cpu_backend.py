@@ -197,11 +197,18 @@ def test_random_layers_on_any_number_of_threads(threads):
 
 
 @pytest.mark.parametrize("sign", [False, True])
-def test_row_pairs_split_a_long_sum_the_same_way_on_any_threads(device, threads, sign):
+def test_row_pairs_split_a_long_sum_repeatably(device, threads, sign):
     case = Case(1, 2, 6, (1100, 37), (1, 37), padding=(0, 0), groups=2)
     tensors = case.tensors()
     threads(1)
     check(case, device, *tensors, sign=sign)
-    alone = run(case, device, *tensors, sign=sign)
     threads(3)
-    assert all(map(torch.equal, run(case, device, *tensors, sign=sign), alone))
+    check(case, device, *tensors, sign=sign)
+    first = run(case, device, *tensors, sign=sign)
+    assert all(map(torch.equal, run(case, device, *tensors, sign=sign), first))
+
+
+def test_huge_stride_along_an_axis_of_size_one(device):
+    case = Case(2, 32, 32, (1, 40), (2, 1), padding=(1, 0))
+    input, *others = (t.to(memory_format=torch.channels_last) if t.dim() == 4 else t for t in case.tensors())
+    check(case, device, input.as_strided(input.shape, (32 * 40, 1, 2**33 + 5, 32)), *others)

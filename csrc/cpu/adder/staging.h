@@ -37,7 +37,9 @@ public:
   Staging(const Image &image, const Box &box, Range channels)
       : image_(image), box_(box), channels_(channels) {
     if (image.channels_last()) {
-      strides_[0] = image.batch_stride, strides_[1] = image.stride[0], strides_[2] = image.stride[1];
+      // Not the image's own, which along an axis of size 1 may be too large for 32-bit offsets.
+      strides_[2] = image.channels, strides_[1] = image.size[1] * strides_[2],
+      strides_[0] = image.elements(1);
       return;
     }
     strides_[2] = channels.size(), strides_[1] = box.columns.size() * strides_[2],
