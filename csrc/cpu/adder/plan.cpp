@@ -38,8 +38,9 @@ Plan::Plan(const Workload &work)
       lanes_(kVectorBytes / work.element_size) {
   const Planes shared_rows(work.stencil.rows, true), own_rows(work.stencil.rows, false);
   const Planes shared_columns(work.stencil.columns, true), own_columns(work.stencil.columns, false);
+  // The lists of term skipping hold 32-bit offsets, which in place span an image's channels.
   const auto in_place = [&](const Image &image, int64_t uses) {
-    return uses * own_rows.taps * own_columns.taps <= kUsesInPlace &&
+    return image.elements(1) <= INT32_MAX && uses * own_rows.taps * own_columns.taps <= kUsesInPlace &&
            image.channel_stride * work.element_size % kCrowdedStride != 0;
   };
   source_in_place = in_place(work.stencil.source, target_channels);
@@ -102,7 +103,8 @@ double Plan::cut_channels(const Workload &work, const Planes &rows, const Planes
                             phases * chunks * vectors * kRevisitVector +
                             phases * lines * ceil_div(first.columns.size(), lanes_) * kCopyVector;
 
-  slices = std::min({tiles(), work.max_slices, kSlicesPerThread * threads});
+  slices =
+      std::min({tiles(), work.max_slices, std::max(kSlicesPerThread * threads, tiles() / kMaxSliceTiles)});
   if (slices < tiles() && slices > threads)
     slices -= slices % threads;
   const int64_t channel_units = ceil_div(targets, lanes_), group_units = ceil_div(groups_, lanes_);

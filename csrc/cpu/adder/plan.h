@@ -41,6 +41,9 @@ struct Workload {
   bool far; // whether the activations may have left the last-level cache
 };
 
+// A slice's weight gradient takes an addition for each tile, and similar ones all round the same way.
+inline constexpr int64_t kMaxSliceTiles = 256;
+
 // How far ahead of the arithmetic memory is fetched.
 enum class Prefetch { kNothing, kChunks, kTiles };
 

@@ -252,7 +252,17 @@ template <class Term, class T> void pair_up(const Call<T> &call) {
     const uintptr_t next =
         uintptr_t(a_streams ? a_rows : b_rows) + (a_streams ? bottom : right) * next_stride;
     const double pace = 1.0 * pairs.block / (ceil_div(bottom - top, kTall) * ceil_div(right - left, 4));
+    const auto each_output = [&](const auto &visit) {
+      for (int64_t i = top; i < bottom; ++i)
+        for (int64_t j = left; j < right; ++j)
+          visit(out[i * a.output_stride + j], i, j);
+    };
+    // The outputs start afresh after `kRun` pieces, and leave their sums here.
+    std::vector<double> earlier(pieces > kRun ? height * width : 0);
     for (int64_t piece = 0; piece < pieces; ++piece) {
+      const bool adds = piece % kRun;
+      if (piece > 0 && !adds)
+        each_output([&](T y, int64_t i, int64_t j) { earlier[(i - top) * width + j - left] += y; });
       const Range run = part(size, pieces, piece, kLanes<T>);
       double fetched = 0;
       const auto strip = [=, &fetched]<int R>(Int<R>, int64_t i) __attribute__((always_inline)) {
@@ -267,17 +277,18 @@ template <class Term, class T> void pair_up(const Call<T> &call) {
           for (int r = 0; r < R; ++r) {
             T *to = out + (i + r) * a.output_stride + j;
             const Vec<T, C> row = sign * load<T, C>(totals + r * C);
-            store(to, run.begin ? load<T, C>(to) + row : row);
+            store(to, adds ? load<T, C>(to) + row : row);
           }
         };
         in_blocks<4, 1>(right, tile, left);
       };
       in_blocks<kTall, 1>(bottom, strip, top);
     }
+    if (!earlier.empty())
+      each_output([&](T &y, int64_t i, int64_t j) { y += earlier[(i - top) * width + j - left]; });
     if (const T *bias = call.operand)
-      for (int64_t i = top; i < bottom; ++i)
-        for (int64_t j = left; j < right; ++j)
-          out[i * a.output_stride + j] += bias[group * conv.out_channels + (along_input ? i : j)];
+      each_output(
+          [&](T &y, int64_t i, int64_t j) { y += bias[group * conv.out_channels + (along_input ? i : j)]; });
   });
   if (call.epilogue && !call.direct)
     call.epilogue->apply(call);

@@ -212,7 +212,8 @@ template <class T> bool try_in_place(const Call<T> &call, const Stencil &stencil
         (kCycles.by_pixels * conv.window * (rows + 3) + kCycles.pack * transposed) / L))
     return false;
 
-  int64_t slices = std::min({walk.tiles(), most, kSlicesPerThread * threads});
+  int64_t slices =
+      std::min({walk.tiles(), most, std::max(kSlicesPerThread * threads, walk.tiles() / kMaxSliceTiles)});
   if (slices > threads)
     slices -= slices % threads;
   const bool even = slices % threads == 0 && (walk.tiles() % slices == 0 || walk.tiles() >= 8 * threads);

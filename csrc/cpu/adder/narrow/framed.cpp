@@ -318,6 +318,7 @@ void run(const Call<T> &call, const Stencil &stencil, Direction direction, void 
   };
   pass.tasks.template run<T>(
       call.runtime, pass.operands.target ? 0 : plan.slab * pass.block_size(),
+      ceil_div(plan.extents[0] * plan.extents[1] * plan.extents[2], 2), // by `run_tile`
       [&] { return Task<T>(pass, tiles); }, unpack);
 }
 

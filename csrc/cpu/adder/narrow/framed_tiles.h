@@ -7,6 +7,7 @@
 #include "cpu/adder/blocks.h"
 #include "cpu/adder/lookahead.h"
 #include "direct_terms.h"
+#include "slab_tasks.h"
 
 namespace adderops::narrow::framed {
 
@@ -184,10 +185,7 @@ template <class Term, class T> void sum_runs(const Job<T> &job) {
   }
 }
 
-template <class Term, class T> void sum_weights(const Job<T> &job) {
-  if constexpr (kRegisters >= 32 && std::is_same_v<T, float>)
-    if (job.line_taps)
-      return sum_runs<Term>(job);
+template <class Term, class T> void sum_steps(const Job<T> &job) {
   const int64_t steps = job.steps.size();
   for (int64_t turn = 0; turn < job.turns; ++turn)
     for (int64_t first = 0; first < steps;) {
@@ -201,6 +199,17 @@ template <class Term, class T> void sum_weights(const Job<T> &job) {
                : left >= 3           ? tile(Int<3>{})
                                      : tile(Int<1>{});
     }
+}
+
+template <class Term, class T> void sum_weights(const Job<T> &job) {
+  if constexpr (kRegisters >= 32 && std::is_same_v<T, float>)
+    if (job.line_taps)
+      return sum_runs<Term>(job);
+  Job<T> piece = job;
+  for (int64_t first = 0, size = job.pixels.size(); first < size; first += kMaxAdditions) {
+    piece.pixels = job.pixels.subspan(first, std::min(kMaxAdditions, size - first));
+    sum_steps<Term>(piece);
+  }
 }
 
 } // namespace adderops::narrow::framed

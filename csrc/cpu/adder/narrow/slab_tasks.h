@@ -2,9 +2,16 @@
 // task takes a run of (slab, round) units. It then packs each slab's weights, and starts its sums, only once.
 #pragma once
 
+#include <functional>
+#include <span>
+
 #include "methods.h"
 
 namespace adderops::narrow {
+
+// Similar terms all round the same way, so a sum takes about this many additions before it joins a larger
+// one.
+inline constexpr int64_t kMaxAdditions = 256;
 
 struct Unit {
   int64_t slab, round;
@@ -24,9 +31,11 @@ public:
   }
 
   // Each task calls start(), and then what that returned with (Unit, the slab's sums) for each of its units.
-  // With `size` sums to a slab, finish(slab, totals) follows for every slab.
+  // With `size` sums to a slab, finish(slab, totals) follows for every slab. A unit adds to each sum about
+  // `additions` times.
   template <class T, class Start, class Finish>
-  void run(const adderops_runtime &runtime, int64_t size, const Start &start, const Finish &finish) const {
+  void run(const adderops_runtime &runtime, int64_t size, int64_t additions, const Start &start,
+           const Finish &finish) const {
     // Tasks take units in order, so a task's number plus a slab's names their sums.
     Scratch memory;
     T *const sums = size ? memory.get<T>((tasks_ + slabs_ - 1) * size) : nullptr;
@@ -34,12 +43,21 @@ public:
       const Range units = units_of(task);
       auto worker = start();
       Unit unit{units.begin / rounds_, units.begin % rounds_, true, false};
-      for (int64_t left = units.size(); left > 0; unit = after(unit)) {
+      std::vector<T> earlier; // what has been moved out of the slab's sums
+      for (int64_t left = units.size(), added = 0; left > 0; unit = after(unit)) {
         T *const own = sums + (task + unit.slab) * size;
         if (unit.first)
-          std::fill_n(own, size, T(0));
+          std::fill_n(own, size, T(0)), added = 0;
         unit.last = --left == 0;
         worker(unit, own);
+        if (unit.last || unit.round + 1 == rounds_) {
+          std::ranges::transform(earlier, std::span(own, size), own, std::plus{});
+          earlier.clear();
+        } else if ((added += additions) >= kMaxAdditions) {
+          earlier.resize(size), added = 0;
+          for (int64_t i = 0; i < size; ++i)
+            earlier[i] += std::exchange(own[i], T(0));
+        }
       }
     });
     if (size == 0)

@@ -34,7 +34,9 @@ public:
         run_unit(unit, tasks.after(unit), walk, blocks, reinterpret_cast<V *>(sums));
       };
     };
-    tasks.run<float>(call_.runtime, operands_.target ? 0 : size * L, start,
+    // Each strip adds its lines of padding.
+    const int64_t additions = 1 + std::ssize(plan_.strips) / (plan_.by_rows ? plan_.bands : 1);
+    tasks.run<float>(call_.runtime, operands_.target ? 0 : size * L, additions, start,
                      [&](int64_t slab, float *totals) { unpack(slab, reinterpret_cast<V *>(totals)); });
   }
 
@@ -158,6 +160,17 @@ private:
     job.ahead[2] = uintptr_t(operands_.target) + target * sizeof(float);
   }
 
+  // A walk keeps the weight gradient in registers over all its strips, each of which adds `length` terms.
+  static void walk_in_pieces(Walk walk, Job &job, int64_t length) {
+    const std::span strips = job.strips;
+    V *const sums = job.sums;
+    const size_t step = ceil_div(2 * kMaxAdditions, length);
+    for (size_t first = 0; first < strips.size(); first += step) {
+      job.strips = strips.subspan(first, std::min(step, strips.size() - first)), job.sums = sums;
+      walk(job);
+    }
+  }
+
   void run_unit(const Unit &unit, const Unit &next, Walk walk, const Block *first, V *sums) const {
     const int axis = plan_.by_rows;
     const int64_t image = unit.round / plan_.bands, band = plan_.by_rows ? 0 : unit.round % plan_.bands,
@@ -181,6 +194,8 @@ private:
             {}};
     if (plan_.prefetches)
       look_ahead(unit.last ? unit : next, job);
+    if (sums && !plan_.flat)
+      return walk_in_pieces(walk, job, plan_.by_rows ? 2 * target_.size[1] : plan_.band(band).size());
     if (!call_.epilogue)
       return walk(job);
     // A contiguous unit is small enough to stay in the first-level cache until its epilogue.
@@ -243,7 +258,7 @@ template <class Term, int K> Walk walk_for(const Conv &conv) {
 bool try_sliding(const Call<float> &call, Direction direction) {
   const int64_t kernel = call.conv.weight.size[0];
   Walk walk = nullptr;
-  if (Plan::suits(call.conv))
+  if (Plan::suits(call.conv, direction))
     with_term<float, InMemory::kWeight>(direction, call.sign, [&]<class Term>(Term) {
       if (kernel == 3)
         walk = walk_for<Term, 3>(call.conv);

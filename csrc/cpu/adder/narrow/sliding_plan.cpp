@@ -20,12 +20,14 @@ constexpr int64_t kSlabBytes = 24 << 10, kMaxSlabWalks = 24;
 constexpr int64_t kMaxPlanePixels = 4096;
 // With more channels in a group, frames repay their transposing.
 constexpr int64_t kMaxGroup = 4;
-// A walk's weight gradient is summed in one go.
+// Of rows and of dilation: bounds the lists of strips and legs.
 constexpr int64_t kMaxWidth = 4096;
+// Terms of a strip's weight gradient, which is summed in one go.
+constexpr int64_t kMaxStripTerms = 1024;
 
 } // namespace
 
-bool Plan::suits(const Conv &conv) {
+bool Plan::suits(const Conv &conv, Direction direction) {
   const int64_t stride = conv.stride[0], widest = std::max(conv.in_channels, conv.out_channels);
   if (conv.weight.size[0] != conv.weight.size[1] || stride > 2 || conv.stride[1] != stride ||
       std::max(conv.dilation[0], conv.dilation[1]) > (stride == 1 ? kMaxWidth : 1) ||
@@ -35,6 +37,8 @@ bool Plan::suits(const Conv &conv) {
     if (image->elements(1) > INT32_MAX || image->size[1] > kMaxWidth ||
         std::min(image->size[0], image->size[1]) < 2)
       return false;
+  if (direction == Direction::kWeightGrad && walks_rows(conv) && 2 * conv.output.size[1] > kMaxStripTerms)
+    return false;
   return conv.input.channels_last() ? widest == 1 && (stride == 1 || walks_rows(conv)) : widest <= kMaxGroup;
 }
 
@@ -80,7 +84,8 @@ void Plan::choose_units() {
   }
   const int64_t plane = mixed ? image : image / std::max(source.channels, target.channels);
   if (!flat)
-    bands = std::max<int64_t>(1, std::min(ceil_div(plane, kBandBytes), target.size[0] / kMinBandLines));
+    bands = std::max(ceil_div(target.size[0], kMaxStripTerms),
+                     std::min(ceil_div(plane, kBandBytes), target.size[0] / kMinBandLines));
   slabs = ceil_div(blocks, std::clamp<int64_t>(kSlabBytes / (plane * width), 1, kMaxSlabWalks / turns));
 }
 

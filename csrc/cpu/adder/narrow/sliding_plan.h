@@ -48,7 +48,7 @@ struct Plan {
   Plan(const Call<float> &call, Direction direction);
 
   // Whether the layer has a plan, whatever its filter's size.
-  static bool suits(const Conv &conv);
+  static bool suits(const Conv &conv, Direction direction);
 
   // Channels-last layers with enough channels have those in the lanes, and their strips are pairs of rows.
   static bool walks_rows(const Conv &conv);

@@ -125,8 +125,7 @@ template <int K, int Stride, bool Up> constexpr int tap_along(int line, int age)
   return Up ? K - 1 - age : line + Stride * age;
 }
 
-// The loop is short enough for
-// every instruction to count, so its two offsets double as its counters.
+// The loop is short enough for every instruction to count, so its two offsets double as its counters.
 template <class Term, class Across, int K, int Stride, bool Up>
 ADDEROPS_INLINE void walk_block(Job &job, const Block &block) {
   using Target = typename Across::Target;

@@ -146,13 +146,17 @@ public:
         run_unit(unit, tiles, weights, reinterpret_cast<Vec<T> *>(sums), prefetches_ ? &ahead : nullptr);
       };
     };
-    tasks.run<T>(call_.runtime, operands_.target ? 0 : size * L, start, [&](int64_t slab, T *totals) {
-      const Vec<T> *const sums = reinterpret_cast<Vec<T> *>(totals);
-      for (int64_t c = slab; c < (by_pixel_ ? conv_.groups : slab + 1); ++c)
-        for (int64_t tap = 0; tap < conv_.window; ++tap)
-          call_.result[c * conv_.window + tap] =
-              by_pixel_ ? sums[c / L * (conv_.window + 3) + tap][c % L] : sum(sums[tap]);
-    });
+    // A row's last vectors are a tile each.
+    const int64_t additions =
+        stencil_.columns.targets / pieces_ / (by_pixel_ ? kTileVectors : kTileVectors * L) + kTileVectors;
+    tasks.run<T>(call_.runtime, operands_.target ? 0 : size * L, additions, start,
+                 [&](int64_t slab, T *totals) {
+                   const Vec<T> *const sums = reinterpret_cast<Vec<T> *>(totals);
+                   for (int64_t c = slab; c < (by_pixel_ ? conv_.groups : slab + 1); ++c)
+                     for (int64_t tap = 0; tap < conv_.window; ++tap)
+                       call_.result[c * conv_.window + tap] =
+                           by_pixel_ ? sums[c / L * (conv_.window + 3) + tap][c % L] : sum(sums[tap]);
+                 });
   }
 
 private:
