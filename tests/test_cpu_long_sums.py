@@ -50,6 +50,12 @@ def test_weight_gradient(layer):
     assert relative_error(found, expected) <= GRADIENT_TOLERANCE
 
 
+def test_output_of_a_large_depthwise_filter():
+    input, weight = torch.full((1, 2, 40, 40), 1000.3), torch.zeros(2, 1, 31, 31)
+    expected = -(31**2) * input[..., :10, :10].double()
+    assert relative_error(adder_conv2d(input, weight, groups=2), expected) <= OUTPUT_TOLERANCE
+
+
 def test_distance_between_long_rows():
     size = 2**21 + 5
     a, b = torch.tensor([[0.1], [0.7]]), torch.tensor([[0.0], [0.2], [-0.6]])

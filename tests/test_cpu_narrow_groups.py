@@ -45,6 +45,7 @@ FRAMED = {
     "slots-of-several-channels": layer(3, 6, (11, 20), (3, 7), (1, 2)),
     "slots-and-blocks": layer(5, 20, (6, 6), (4, 4), dilation=(2, 1)),
     "rings": layer(2, 5, (6, 7), each=(8, 8)),
+    "rings-of-long-sums": layer(1, 4, (5, 6), 9, each=(4, 4)),
     "rings-and-planes": layer(1, 3, (8, 14), (2, 3), (2, 1), each=(6, 2)),
     "planes-in-pieces": layer(1, 11, (5, 6), each=(1, 5)),
 }

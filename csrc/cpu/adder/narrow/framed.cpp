@@ -325,7 +325,7 @@ void run(const Call<T> &call, const Stencil &stencil, Direction direction, void 
 } // namespace
 
 template <class T> bool can_frame(const Conv &conv) {
-  // The terms of a target are summed in one go, which bounds their number.
+  // The terms of an input's gradient are summed in one go, which bounds their number.
   constexpr int64_t kMaxTerms = 1024;
   const int64_t widest = std::max(conv.in_channels, conv.out_channels);
   // Channels-last pixels are copied one by one, so they must not be too short.
@@ -343,7 +343,7 @@ template <class T> void run_framed(const Call<T> &call, Direction direction) {
     if constexpr (Term::kDirection == Direction::kWeightGrad)
       run<T>(call, stencil, direction, sum_weights<Term>);
     else
-      run<T>(call, stencil, direction, sum_targets<Term>);
+      run<T>(call, stencil, direction, sum_targets<Term, T>);
   });
 }
 

@@ -34,12 +34,13 @@ template <class T> struct Job { // one phase of it
 // A pixel takes a general register. A list of pixels can be read this far past its end.
 inline constexpr int kMaxPixels = 10;
 
-template <class Term, int P, class T>
+// `Long` sums start afresh after `kMaxAdditions` terms.
+template <class Term, int P, bool Long, class T>
 ADDEROPS_INLINE void target_tile(const Job<T> &job, const Pixel *pixels) {
   constexpr bool kForward = Term::kDirection == Direction::kForward;
   const Term term;
   const int64_t lanes = job.lanes;
-  Vec<T> sums[P], x[P];
+  Vec<T> sums[P], x[P], earlier[P] = {};
   const T *from[P], *weights = job.weights;
   ADDEROPS_UNROLL
   for (int p = 0; p < P; ++p) {
@@ -47,13 +48,15 @@ ADDEROPS_INLINE void target_tile(const Job<T> &job, const Pixel *pixels) {
     sums[p] = kForward ? job.affine[0] : Vec<T>{};
     x[p] = kForward ? Vec<T>{} : load_first(job.held + pixels[p].target, lanes);
   }
-  for (int64_t turn = 0; turn < job.turns; ++turn) {
+  for (int64_t turn = 0, added = 0; turn < job.turns; ++turn) {
     for (const int64_t step : job.steps) {
       const Vec<T> w = opaque(load(weights));
       weights += kLanes<T>;
       ADDEROPS_UNROLL
       for (int p = 0; p < P; ++p)
         sums[p] = term(sums[p], load(from[p] + step), w, x[p], p % 2);
+      if (Long && ++added % kMaxAdditions == 0)
+        unrolled<P>([&](auto p) ADDEROPS_INLINED { earlier[p] += sums[p], sums[p] = Vec<T>{}; });
     }
     if (job.turns == 1)
       break;
@@ -62,8 +65,12 @@ ADDEROPS_INLINE void target_tile(const Job<T> &job, const Pixel *pixels) {
       sums[p] = permute(sums[p], job.rotations[1]);
       if constexpr (!kForward)
         x[p] = permute(x[p], job.rotations[1]);
+      if constexpr (Long)
+        earlier[p] = permute(earlier[p], job.rotations[1]);
     }
   }
+  if constexpr (Long)
+    unrolled<P>([&](auto p) ADDEROPS_INLINED { sums[p] += earlier[p]; });
   if (kForward && job.epilogue)
     job.epilogue->with_finish([&](auto finish) __attribute__((always_inline)) {
       ADDEROPS_UNROLL
@@ -77,7 +84,11 @@ ADDEROPS_INLINE void target_tile(const Job<T> &job, const Pixel *pixels) {
 }
 
 // The forward pass and the input gradient. `out` may be `held`.
-template <class Term, class T> void sum_targets(const Job<T> &job) {
+template <class Term, class T, bool Long = false> void sum_targets(const Job<T> &job) {
+  // Outputs have the tighter error bound.
+  if constexpr (Term::kDirection == Direction::kForward && !Long)
+    if (job.turns * std::ssize(job.steps) > kMaxAdditions)
+      return sum_targets<Term, T, true>(job);
   // The input gradient also holds x.
   constexpr int P = Term::kDirection == Direction::kForward || kRegisters > 16 ? kMaxPixels : kMaxPixels / 2,
                 kShort = P / 2 + 1;
@@ -85,7 +96,7 @@ template <class Term, class T> void sum_targets(const Job<T> &job) {
   for (int64_t left = job.pixels.size(); left > 0; left -= P, pixels += P) {
     if (job.ahead)
       job.ahead->advance(P);
-    left > kShort ? target_tile<Term, P>(job, pixels) : target_tile<Term, kShort>(job, pixels);
+    left > kShort ? target_tile<Term, P, Long>(job, pixels) : target_tile<Term, kShort, Long>(job, pixels);
   }
 }
 
