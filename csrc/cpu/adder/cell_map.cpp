@@ -190,6 +190,22 @@ void CellMap<T>::unpack_planar(const T *packed, int64_t channels, T *tensor,
   }
 }
 
+// Calls square(first cell, first channel, number of channels), the last as a constant where it fills a
+// vector.
+template <class T>
+template <class Square>
+void CellMap<T>::each_square(int64_t channels, const Square &square) const {
+  constexpr int L = kLanes<T>;
+  for (int64_t cell = 0; cell < cells_; cell += L) {
+    ahead_.advance(channels * kCopyWork);
+    int64_t c = 0;
+    for (; c + L <= channels; c += L)
+      square(cell, c, Int<L>{});
+    if (c < channels)
+      square(cell, c, channels - c);
+  }
+}
+
 template <class T> void CellMap<T>::pack_transposed(const T *tensor, int64_t channels, T *packed) const {
   constexpr int L = kLanes<T>;
   static constexpr T kZeros[L] = {};
@@ -209,14 +225,7 @@ template <class T> void CellMap<T>::pack_transposed(const T *tensor, int64_t cha
       if (i < count)
         store(to + i * stride, rows[i]);
   };
-  for (int64_t cell = 0; cell < cells_; cell += L) {
-    ahead_.advance(channels * kCopyWork);
-    int64_t c = 0;
-    for (; c + L <= channels; c += L)
-      square(cell, c, Int<L>{});
-    if (c < channels)
-      square(cell, c, channels - c);
-  }
+  each_square(channels, square);
   for (int64_t c = 0; c < channels; ++c)
     store(packed + c * stride + cells_, Vec<T>{});
 }
@@ -242,14 +251,7 @@ void CellMap<T>::unpack_transposed(const T *packed, int64_t channels, T *tensor,
       std::is_integral_v<decltype(count)> ? store_first(to, rows[i], count) : store(to, rows[i]);
     }
   };
-  for (int64_t cell = 0; cell < cells_; cell += L) {
-    ahead_.advance(channels * kCopyWork);
-    int64_t c = 0;
-    for (; c + L <= channels; c += L)
-      square(cell, c, Int<L>{});
-    if (c < channels)
-      square(cell, c, channels - c);
-  }
+  each_square(channels, square);
 }
 
 template class CellMap<float>;

@@ -47,6 +47,7 @@ private:
   // `finish_of(channel)` gives the function (values, offset, lanes) that each vector passes through.
   template <int Step, class FinishOf>
   void unpack_planar(const T *packed, int64_t channels, T *tensor, const FinishOf &finish_of) const;
+  template <class Square> void each_square(int64_t channels, const Square &square) const;
   void pack_transposed(const T *tensor, int64_t channels, T *packed) const;
   template <class FinishOf>
   void unpack_transposed(const T *packed, int64_t channels, T *tensor, const FinishOf &finish_of) const;

@@ -17,11 +17,12 @@ ADDEROPS_INLINE void prefetch(uintptr_t address) {
 
 class Lookahead {
 public:
-  // Prefetching costs a few percent, and repays that only if the activations may have left the last-level
-  // cache.
-  static bool pays(const Conv &conv, int64_t element_size) {
+  // Prefetching costs up to a tenth of the time. It pays only for tensors that the last-level cache is
+  // unlikely to hold beside those of other layers. `inputs` counts those of the input's size.
+  static bool pays(const Conv &conv, int64_t element_size, int64_t inputs = 1) {
     constexpr int64_t kFarBytes = 12 << 20;
-    return conv.input.elements(conv.batch) + conv.output.elements(conv.batch) > kFarBytes / element_size;
+    return inputs * conv.input.elements(conv.batch) + conv.output.elements(conv.batch) >
+           kFarBytes / element_size;
   }
 
   void clear() { spans_.clear(), next_ = 0, lines_ = 0, at_ = end_ = 0, rate_ = 0; }

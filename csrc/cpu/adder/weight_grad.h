@@ -1,7 +1,7 @@
 // The parts of the weight gradient: its forms, and the ways of adding some pixels to it.
 #pragma once
 
-#include <optional>
+#include <vector>
 
 #include "chunk.h"
 #include "terms.h"
@@ -52,6 +52,18 @@ struct Run {
   int64_t source, weight, lanes;
 };
 
+// Appends `count` elements to the runs, filling the last one if they follow it.
+template <class T> void append(std::vector<Run> &runs, int64_t source, int64_t weight, int64_t count) {
+  while (count > 0) {
+    const Run *last = runs.empty() ? nullptr : &runs.back();
+    if (!last || last->lanes == kLanes<T> || last->source + last->lanes != source ||
+        last->weight + last->lanes != weight)
+      runs.push_back({source, weight, 0});
+    const int64_t taken = std::min(count, kLanes<T> - runs.back().lanes);
+    runs.back().lanes += taken, source += taken, weight += taken, count -= taken;
+  }
+}
+
 template <class T> struct Windows {
   std::span<const Run> runs;
   std::span<const Pixel> pixels;
@@ -62,5 +74,9 @@ template <class T> struct Windows {
 // With window elements in the lanes.
 template <class T>
 void add_by_windows(const Windows<T> &windows, const Rows<T> &rows, Lookahead &ahead, Scratch &scratch);
+
+// The two sources of operands. The first returns false, having done nothing, if the second would be faster.
+template <class T> bool try_in_place(const Call<T> &call, const Stencil &stencil, Form form);
+template <class T> void from_packed_tiles(const Call<T> &call, const Stencil &stencil, Form form);
 
 } // namespace adderops

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/adder/epilogue.h"
-#include "cpu/adder/stencil.h"
+#include "cpu/adder/lookahead.h"
 
 namespace adderops::narrow {
 
@@ -41,13 +41,8 @@ template <class T> struct Operands {
         target(direction == Direction::kWeightGrad ? nullptr : call.result) {}
 };
 
-// With so few terms for each byte, prefetching takes a tenth of the time. It pays only for tensors that the
-// last-level cache is unlikely to hold beside those of other layers.
 template <class T> bool comes_from_memory(const Conv &conv, Direction direction) {
-  constexpr int64_t kCacheBytes = 12 << 20;
-  const int64_t inputs = direction == Direction::kInputGrad ? 2 : 1;
-  return inputs * conv.input.elements(conv.batch) + conv.output.elements(conv.batch) >
-         kCacheBytes / int64_t(sizeof(T));
+  return Lookahead::pays(conv, sizeof(T), direction == Direction::kInputGrad ? 2 : 1);
 }
 
 } // namespace adderops::narrow
