@@ -39,6 +39,8 @@ TILED = {
     "long-row-pairs": Case(1, 2, 10, (6, 4200), (1, 4200), padding=(0, 0), groups=2),
     "one-row-pairs": Case(1, 90, 45, (1, 1), **POINTWISE, groups=5),
     "few-filters": Case(3, 38, 10, (15, 13), **POINTWISE, groups=2),
+    "filter-lanes-groups": Case(3, 48, 96, (13, 12), stride=(2, 2), groups=3),
+    "filter-lanes-wide-groups": Case(1, 150, 154, (6, 7), groups=2),
     "filter-lanes-uneven": Case(2, 5, 77, (9, 10)),
     "source-lanes": Case(2, 70, 3, (13, 37), (3, 2), padding=(1, 0)),
     "source-lanes-groups": Case(1, 4, 72, (21, 30), (3, 4), (2, 2), groups=2),

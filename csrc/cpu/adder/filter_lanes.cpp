@@ -46,15 +46,15 @@ class Pass {
 public:
   Pass(const Call<float> &call, const Stencil &stencil, bool forward)
       : call_(call), stencil_(stencil), forward_(forward), rows_(stencil.rows.stretches()),
-        columns_(stencil.columns.stretches()),
-        blocks_(ceil_div(stencil.target.channels, L * max_vectors(forward))) {}
+        columns_(stencil.columns.stretches()), group_blocks_(ceil_div(targets_, L * max_vectors(forward))) {}
 
   void run(RunJob run_job) const {
     const int64_t threads = call_.threads(forward_ ? 1 : 1.5), blocks = blocks_;
     Grid grid{{conv_.batch, stencil_.rows.targets, stencil_.columns.targets}, {}};
     const auto &[sizes, parts] = grid;
     int64_t pixels = std::max(kTilePixels / phases_, kMinPixels);
-    if (keeps_weights_ && far_)
+    // Each group reads only a little of every pixel, so a tile must stay in the cache for the others.
+    if (keeps_weights_ && (far_ || conv_.groups > 1))
       pixels = std::clamp(kStreamedElements * sizes[0] * sizes[1] * sizes[2] / touched(), kMinPixels, pixels);
     if (!stencil_.source.channels_last())
       pixels = std::min(pixels, kStagedElements / stencil_.source.channels);
@@ -85,22 +85,27 @@ private:
     return conv_.output.elements(conv_.batch) + (forward_ ? 1 : 2) * conv_.input.elements(conv_.batch);
   }
 
-  Range channels_of(int64_t block) const { return part(stencil_.target.channels, blocks_, block, L); }
+  Range channels_of(int64_t block) const {
+    const Range range = part(targets_, group_blocks_, block % group_blocks_, L);
+    const int64_t first = block / group_blocks_ * targets_;
+    return {first + range.begin, first + range.end};
+  }
 
   void run_tile(Workspace &work, RunJob run_job, const Box &box, Range blocks, const Box &next) const {
-    const int64_t sources = stencil_.source.channels,
+    const int64_t sources = sources_,
                   chunk =
                       std::min(sources, round_up(ceil_div(kChunkSteps * phases_, conv_.weight.pixels()), L));
     const float *source_tensor = forward_ ? call_.input : call_.operand;
     const float *held_tensor = !forward_ ? call_.input : call_.epilogue ? call_.epilogue->residual : nullptr;
-    const Staging source(stencil_.source, stencil_.source_box(box), {0, sources});
-    const float *values = source.read(source_tensor, work.source);
+    const Staging source(stencil_.source, stencil_.source_box(box), {0, stencil_.source.channels});
+    const float *all_groups = source.read(source_tensor, work.source);
     const int64_t chunks = ceil_div(sources, chunk),
-                  pack_size = PackedFilters::size(conv_, L * max_vectors(forward_), chunk);
+                  pack_size = PackedFilters::size(conv_, round_up(channels_of(0).size(), L), chunk);
     float *packs = work.weights.get<float>((keeps_weights_ ? blocks_ * chunks : 1) * pack_size);
     work.ahead.clear();
     if (far_ && next.images.size() > 0) {
-      work.ahead.add(source_tensor, stencil_.source, stencil_.source_box(next), {0, sources});
+      work.ahead.add(source_tensor, stencil_.source, stencil_.source_box(next),
+                     {0, stencil_.source.channels});
       for (const float *tensor : {held_tensor, static_cast<const float *>(call_.result)})
         work.ahead.add(tensor, stencil_.target, stencil_.target_box(next), {0, stencil_.target.channels});
       work.ahead.pace(box.images.size() * box.rows.size() * box.columns.size() * phases_ * chunks *
@@ -109,8 +114,12 @@ private:
     const Pixel *pixels = nullptr;
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
       const Range channels = channels_of(block);
+      const int64_t group = block / group_blocks_;
+      const float *values = all_groups + group * sources;
       const Staging target(stencil_.target, stencil_.target_box(box), channels);
-      if (!pixels || (!stencil_.target.channels_last() && channels.size() != channels_of(block - 1).size()))
+      // A list holds the window sums of one group, and the offsets for one width of staging.
+      if (!pixels || (forward_ && block % group_blocks_ == 0) ||
+          (!stencil_.target.channels_last() && channels.size() != channels_of(block - 1).size()))
         pixels = list_pixels(work, box, source, values, target);
       const float *held = target.read(held_tensor, work.held);
       float *out = target.writable(call_.result, work.out);
@@ -121,8 +130,9 @@ private:
 
       for (int64_t c = 0; c < sources; c += chunk) {
         const int64_t count = std::min(chunk, sources - c);
-        PackedFilters filters(call_, forward_, channels, {c, c + count},
-                              packs + (keeps_weights_ ? block * chunks + c / chunk : 0) * pack_size);
+        PackedFilters filters(
+            call_, forward_, group, {channels.begin - group * targets_, channels.end - group * targets_},
+            {c, c + count}, packs + (keeps_weights_ ? block * chunks + c / chunk : 0) * pack_size);
         if (!work.packed[block])
           filters.pack();
         for (const Region &region : work.regions) {
@@ -194,7 +204,7 @@ private:
     const Axis &y = stencil_.rows, &x = stencil_.columns;
     const Range rows = y.reach(box.rows), columns = x.reach(box.columns);
     const Box inside = stencil_.source_box(box);
-    const int64_t channels = stencil_.source.channels, step = source.stride(1);
+    const int64_t channels = sources_, step = source.stride(1);
     float *plane = memory.get<float>((rows.size() + box.images.size() * box.rows.size()) * pitch),
           *sums = plane + rows.size() * pitch, *line = sums;
     std::fill(plane, sums, 0.f);
@@ -249,8 +259,11 @@ private:
   const Conv &conv_ = call_.conv;
   const std::vector<Stretch> rows_, columns_;
   const bool far_ = Lookahead::pays(conv_, sizeof(float));
-  const bool keeps_weights_ = conv_.output.channels * conv_.window <= kKeptWeights;
-  const int64_t blocks_; // of target channels
+  const bool keeps_weights_ =
+      conv_.output.channels * conv_.window <= kKeptWeights * (conv_.groups > 1 ? 2 : 1);
+  const int64_t sources_ = stencil_.source.channels / conv_.groups,
+                targets_ = stencil_.target.channels / conv_.groups;
+  const int64_t group_blocks_, blocks_ = conv_.groups * group_blocks_; // of target channels
   const int64_t phases_ = stencil_.rows.phases.size() * stencil_.columns.phases.size();
 };
 
@@ -262,6 +275,8 @@ template <class Term> void run(const Call<float> &call, const Stencil &stencil) 
 
 bool FilterLanes::suits(const Conv &conv, bool forward) {
   const Image &source = forward ? conv.input : conv.output, &target = forward ? conv.output : conv.input;
+  const bool in_place = source.channels_last() && target.channels_last(),
+             pointwise = conv.weight.pixels() == 1;
   // Every input pixel has a phase, and a tile reads few pixels that are not under it.
   for (int axis : {0, 1}) {
     const int64_t kernel = conv.weight.size[axis], stride = conv.stride[axis], dilation = conv.dilation[axis];
@@ -273,17 +288,21 @@ bool FilterLanes::suits(const Conv &conv, bool forward) {
   const auto moderate = [](const Image &image) {
     return image.channels <= 4096 && image.elements(1) < (1 << 28);
   };
-  // Large contiguous maps fill pixel lanes well, and would have to be transposed for these.
-  const bool in_place = source.channels_last() && target.channels_last(),
-             pointwise = conv.weight.pixels() == 1;
-  // A single vector needs a load for every term, which only a pointwise forward pass makes up for.
-  const int64_t fewest = forward && !pointwise ? L : L / 2;
+  // A single vector needs a load for every term. A forward pass makes up for that only where pixel lanes
+  // would pack much for their arithmetic.
+  const int64_t sources = source.channels / conv.groups, targets = target.channels / conv.groups;
+  const bool packs_much = pointwise || (conv.stride[0] * conv.stride[1] > 1 && sources >= L);
+  const int64_t fewest = forward && !packs_much ? L : L / 2;
+  // Narrow groups that start in the middle of a cache line would load and store across two.
+  if (conv.groups > 1 && targets % L && targets < 4 * L)
+    return false;
   // Pixel lanes would try every tap of the input gradient on every pixel.
   const double saved =
       forward ? 1 : 1.0 * conv.input.pixels() / (conv.stride[0] * conv.stride[1] * conv.output.pixels());
-  const double filled = saved * target.channels / round_up(target.channels, L);
-  return (in_place || conv.output.pixels() <= 1024) && conv.groups == 1 && conv.weight.pixels() <= kMaxTaps &&
-         moderate(source) && moderate(target) && target.channels > fewest &&
+  const double filled = saved * targets / round_up(targets, L);
+  // Large contiguous maps fill pixel lanes well, and would have to be transposed for these.
+  return (in_place || conv.output.pixels() <= (conv.groups > 1 ? 64 : 1024)) &&
+         conv.weight.pixels() <= kMaxTaps && moderate(source) && moderate(target) && targets > fewest &&
          filled >= (in_place && pointwise ? 0.7 : 0.85);
 }
 

@@ -13,9 +13,12 @@ public:
     return (sources + 2) * conv.weight.pixels() * width;
   }
 
-  // Rows are whole vectors, with zeros past the last target.
-  PackedFilters(const Call<float> &call, bool forward, Range targets, Range sources, float *memory)
-      : call_(call), forward_(forward), targets_(targets), sources_(sources), packed_(memory) {}
+  // The ranges count within the group. Rows are whole vectors, with zeros past the last target.
+  PackedFilters(const Call<float> &call, bool forward, int64_t group, Range targets, Range sources,
+                float *memory)
+      : call_(call), forward_(forward),
+        weight_(call.weight + group * call.conv.out_channels * call.conv.window), targets_(targets),
+        sources_(sources), packed_(memory) {}
 
   const float *data() const { return packed_; }
   int64_t tap(const Axis::Tap &i, const Axis::Tap &j) const { return (i.weight + j.weight) / tap_stride_; }
@@ -26,7 +29,7 @@ public:
                   window = call_.conv.window;
     const int64_t target_stride = forward_ ? window : channel_stride,
                   source_stride = forward_ ? channel_stride : window;
-    const float *from = call_.weight + targets.begin * target_stride + sources.begin * source_stride;
+    const float *from = weight_ + targets.begin * target_stride + sources.begin * source_stride;
     const auto row = [packed = packed_, count, width = width_](int64_t tap, int64_t source) {
       return packed + (tap * count + source) * width;
     };
@@ -86,6 +89,7 @@ private:
 
   const Call<float> &call_;
   const bool forward_;
+  const float *const weight_; // of the group
   const Range targets_, sources_;
   const int64_t width_ = round_up(targets_.size(), L), taps_ = call_.conv.weight.pixels();
   const int64_t tap_stride_ = call_.conv.weight.channels_last() ? call_.conv.in_channels : 1;
