@@ -61,6 +61,10 @@ ADDEROPS_API adderops_conv_fn adderops_adder_conv_weight_grad;
 /* Sum abs(x - w) as written, so that equal operands give exactly 0. */
 ADDEROPS_API adderops_conv_fn adderops_adder_conv_distance;
 
+/* CPU only: a hint for a tensor that is about to be filled. */
+ADDEROPS_API const char *adderops_prefer_huge_pages(const int64_t *bytes, void *const *tensor,
+                                                    const adderops_runtime *);
+
 /* CUDA only: fails if the library cannot run on the runtime's device. Like every CUDA entry point, it leaves
  * that device current. */
 ADDEROPS_API const char *adderops_cuda_probe(const void *, const void *, const adderops_runtime *);

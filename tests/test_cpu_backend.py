@@ -214,3 +214,13 @@ def test_huge_stride_along_an_axis_of_size_one(device):
     case = Case(2, 32, 32, (1, 40), (2, 1), padding=(1, 0))
     input, *others = (t.to(memory_format=torch.channels_last) if t.dim() == 4 else t for t in case.tensors())
     check(case, device, input.as_strided(input.shape, (32 * 40, 1, 2**33 + 5, 32)), *others)
+
+
+def test_a_large_16_bit_input_gives_the_results_of_its_widened_copy(device):
+    generator = torch.Generator().manual_seed(0)
+    narrow = torch.randn(2, 2, 750, 750, generator=generator).bfloat16().requires_grad_()
+    wide, weight = narrow.detach().float().requires_grad_(), torch.randn(1, 2, 1, 1, generator=generator)
+    outputs = [adderops.functional.adder_conv2d(each, weight, stride=9) for each in (narrow, wide)]
+    sum(outputs).sum().backward()
+    assert torch.equal(*outputs)
+    assert torch.equal(narrow.grad, wide.grad.bfloat16())

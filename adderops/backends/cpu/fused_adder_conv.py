@@ -24,12 +24,12 @@ def forward(
 ) -> None:
     result = out
     if input.dtype != weight.dtype:
-        input, result = input.to(weight.dtype), torch.empty_like(out, dtype=weight.dtype)
-        residual = None if residual is None else residual.to(weight.dtype)
+        input, result = cpu.widened(input, weight.dtype), torch.empty_like(out, dtype=weight.dtype)
+        residual = None if residual is None else cpu.widened(residual, weight.dtype)
     params = native.conv_params(input, weight, result, geometry, activation=activation)
     cpu.call(_ENTRY, params, (input, weight, bias, result, scale, shift, residual))
     if result is not out:
-        out.copy_(result)
+        cpu.copy(out, result)
 
 
 def bind(

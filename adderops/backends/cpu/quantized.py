@@ -24,13 +24,14 @@ def forward(
 ) -> None:
     result = out
     if input.dtype != torch.float32:
-        input, residual = input.float(), None if residual is None else residual.float()
+        input = cpu.widened(input, torch.float32)
+        residual = None if residual is None else cpu.widened(residual, torch.float32)
         result = out if affine is None else torch.empty_like(out, dtype=torch.float32)
     params = conv_params(input, weight, result, geometry, activation=activation)
     tensors = packed_weight(weight, geometry, params), grid, *(affine or (None,) * 3), input, residual, result
     cpu.call("adderops_quantized_forward", params, tensors)
     if result is not out:
-        out.copy_(result)
+        cpu.copy(out, result)
 
 
 def bind(
