@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import adderops
 import formula
 from backend_suite import LAYOUTS, AdderConvSuite, check, in_layout, over, run
+from bench import timing
 from formula import Case
 from native.variants import cpu_variant  # noqa: F401
 
@@ -68,9 +69,8 @@ def device(cpu_variant):  # noqa: F811
 
 @pytest.fixture
 def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
+    with timing.threads(torch.get_num_threads()):
+        yield torch.set_num_threads
 
 
 class TestCpu(AdderConvSuite):

@@ -7,6 +7,7 @@ import adderops
 import formula
 import fused_suite
 from backend_suite import LAYOUTS, check, in_layout, over, run
+from bench import timing
 from formula import Case
 from native.variants import cpu_variant  # noqa: F401
 
@@ -56,11 +57,8 @@ METHODS = {name: CASES[name] for name in ("3x3", "strided", "signal", "7x7")}
 
 @pytest.fixture
 def device(cpu_variant):  # noqa: F811
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    with adderops.use_backend("cpu"):
+    with timing.threads(3), adderops.use_backend("cpu"):
         yield "cpu"
-    torch.set_num_threads(before)
 
 
 @over("case", CASES)

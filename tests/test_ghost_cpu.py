@@ -13,6 +13,7 @@ from torch import nn
 import adderops
 from adderops.ops import pointwise as products
 from adderops.ops.ghost import ghost
+from bench import timing
 from ghost_models import randomised, step
 from ghost_program_suite import GhostProgramSuite, assert_near
 from ghost_suite import DEPTHWISE, LAYOUTS, TOLERANCES, Case, GhostSuite, check, expected, layouts, run
@@ -21,11 +22,8 @@ from native.variants import IN_PROCESS, cpu_variant  # noqa: F401
 
 @pytest.fixture
 def device(cpu_variant):  # noqa: F811
-    previous = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with adderops.use_backend("cpu"):
+    with timing.threads(1), adderops.use_backend("cpu"):
         yield "cpu"
-    torch.set_num_threads(previous)
 
 
 @pytest.fixture
