@@ -1,9 +1,13 @@
 """The operators as functions, shaped like those of torch.nn.functional. All run on one 2-D convolution."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from adderops.ops import lowering, repeats
+from adderops.ops import adder_conv, lowering, repeats
+from adderops.ops import centred as centred_conv
 from adderops.ops.arguments import Size
 
 __all__ = ["adder_conv1d", "adder_conv2d", "adder_linear", "l1_distance"]
@@ -19,6 +23,7 @@ def adder_conv2d(
     dilation: Size = 1,
     groups: int = 1,
     *,
+    centred: bool = False,
     input_grad: str = "hardtanh",
     weight_grad: str = "full",
 ) -> Tensor:
@@ -27,11 +32,13 @@ def adder_conv2d(
     The weight's gradient is raw; `adderops.adaptive_rate` gives it the adaptive learning rate.
 
     Args:
+        centred: add each filter's `sum(abs(w))`, which brings the output near zero. It may then be 16-bit.
         input_grad: `"hardtanh"` for `sum(g * clamp(w - x, -1, 1))`, or `"sign"` for the true gradient.
-        weight_grad: `"full"` for `sum(g * (x - w))`, or `"sign"` for the true gradient.
+        weight_grad: `"full"` for `sum(g * (x - w))`, which centring makes `sum(g * x)`, or
+            `"sign"` for the true gradient.
     """
-    arguments = stride, padding, dilation, groups, input_grad, weight_grad
-    return repeats.call(lowering.conv2d, (input, weight, bias), arguments)
+    geometry = stride, padding, dilation, groups
+    return _call(lowering.conv2d, (input, weight, bias), geometry, centred, (input_grad, weight_grad))
 
 
 @torch.fx.wrap
@@ -44,12 +51,13 @@ def adder_conv1d(
     dilation: Size = 1,
     groups: int = 1,
     *,
+    centred: bool = False,
     input_grad: str = "hardtanh",
     weight_grad: str = "full",
 ) -> Tensor:
     """`adder_conv2d` along one axis, with the arguments of `torch.nn.functional.conv1d`."""
-    arguments = stride, padding, dilation, groups, input_grad, weight_grad
-    return repeats.call(lowering.conv1d, (input, weight, bias), arguments)
+    geometry = stride, padding, dilation, groups
+    return _call(lowering.conv1d, (input, weight, bias), geometry, centred, (input_grad, weight_grad))
 
 
 @torch.fx.wrap
@@ -58,14 +66,15 @@ def adder_linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
+    centred: bool = False,
     input_grad: str = "hardtanh",
     weight_grad: str = "full",
 ) -> Tensor:
     """`bias - sum(abs(x - w))` over the last dimension, with the arguments of `torch.nn.functional.linear`.
 
-    The gradients are those of `adder_conv2d`.
+    The keywords are those of `adder_conv2d`.
     """
-    return repeats.call(lowering.linear, (input, weight, bias), (input_grad, weight_grad))
+    return _call(lowering.linear, (input, weight, bias), (), centred, (input_grad, weight_grad))
 
 
 @torch.fx.wrap
@@ -75,3 +84,30 @@ def l1_distance(a: Tensor, b: Tensor) -> Tensor:
     Leading dimensions broadcast. 16-bit operands give a float32 result.
     """
     return repeats.call(lowering.distance, (a, b, None), ())
+
+
+def _call(
+    lower: Callable[..., Tensor],
+    tensors: repeats.Tensors,
+    geometry: tuple[Any, ...],
+    centred: bool,
+    modes: tuple[str, str],
+) -> Tensor:
+    if not centred:
+        return repeats.call(lower, tensors, (*geometry, adder_conv.forward, *modes))
+    # The sums are float32 at least, and only the centred result is rounded.
+    input, weight, bias = tensors
+    output = repeats.call(
+        lower, (input, _widened(weight), _widened(bias)), (*geometry, centred_conv.forward, *modes)
+    )
+    if output.dtype == torch.float32 and lowering.is_autocast(output):
+        return output.to(torch.get_autocast_dtype(output.device.type))
+    return output.to(input.dtype) if input.dtype == weight.dtype != output.dtype else output
+
+
+def _widened(parameter: Any) -> Any:
+    return (
+        parameter.float()
+        if isinstance(parameter, Tensor) and parameter.dtype in adder_conv.HALF
+        else parameter
+    )

@@ -38,10 +38,11 @@ def over(name, values):
     return pytest.mark.parametrize(name, values.values(), ids=values.keys())
 
 
-def run(case, device, input, weight, bias, grad, sign=False):
+def run(case, device, input, weight, bias, grad, sign=False, centred=False):
     """The output and the gradients of the input and the weight, through the public function."""
     input, weight = (t.to(device).detach().requires_grad_() for t in (input, weight))
     modes = {"input_grad": "sign", "weight_grad": "sign"} if sign else {}
+    modes["centred"] = centred
     output = adder_conv2d(input, weight, None if bias is None else bias.to(device), *case.arguments, **modes)
     return [
         t.detach().cpu() for t in (output, *torch.autograd.grad(output, (input, weight), grad.to(device)))
@@ -99,6 +100,25 @@ class AdderConvSuite:
             check(case, device, *tensors, sign=sign)
 
         matches()
+
+    @pytest.mark.parametrize("sign", [False, True])
+    @over("layout", LAYOUTS)
+    @over("case", SMALL)
+    def test_centred_form(self, device, case, layout, sign):
+        """Its output has the raw form's absolute error. A small input shows that the weight's gradient is no
+        difference of large sums."""
+        input, weight, bias, grad = in_layout(layout, case.tensors())
+        input = input / 1000
+        output, input_grad, weight_grad = run(case, device, input, weight, bias, grad, sign, centred=True)
+        raw, *expected = formula.adder_conv2d(case, input, weight, bias, grad, sign)
+        offset = weight.double().abs().sum((1, 2, 3))[:, None, None]
+        slope = weight.double().sign() if sign else weight.double()
+        expected[1] += slope * grad.double().sum((0, 2, 3))[:, None, None, None]
+        assert relative_error(output - offset, raw) <= formula.OUTPUT_TOLERANCE
+        assert relative_error(input_grad, expected[0]) <= formula.GRADIENT_TOLERANCE
+        assert (weight_grad - expected[1]).norm() <= formula.GRADIENT_TOLERANCE * (
+            grad.norm() * weight[0].numel() ** 0.5 if sign else expected[1].norm()
+        )
 
     @pytest.mark.parametrize("scales", [(1e-4, 1e-4), (1e4, 1e4), (1e-4, 1e4), (1e4, 1e-4), (1e-2, 1)])
     @over("case", SMALL)

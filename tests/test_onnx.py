@@ -38,11 +38,12 @@ class Family(nn.Module):
         super().__init__()
         self.conv2d = AdderConv2d(4, 6, (2, 4), padding="same", dilation=(3, 1), groups=2)
         self.conv1d, self.linear = AdderConv1d(6, 4, 3, 2, 1, padding_mode="reflect"), AdderLinear(15, 3)
+        self.centred = AdderLinear(3, 3, centred=True)
         nn.init.normal_(self.conv2d.bias)
 
     def forward(self, images):
         rows = self.linear(self.conv1d(self.conv2d(images).flatten(2) / 10 + 2) / 10 + 2)
-        return l1_distance(rows, self.linear.weight[:, :3])
+        return l1_distance(self.centred(rows), self.linear.weight[:, :3])
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from adderops.fusion import settling
-from adderops.layers.fused_adder import Affine, FusedAdder
+from adderops.layers.form import CENTRED_KEY
+from adderops.layers.fused_adder import Affine, FusedAdder, raw_bias
 
 
 class Merge(NamedTuple):
@@ -41,6 +42,7 @@ def merge_state(
             state |= {f"{own}{name}.{key}": value for key, value in merged.items()}
             if merged and isinstance(target, FusedAdder):
                 state.pop(own + "weight", None)
+                state.pop(own + CENTRED_KEY, None)
 
 
 def _merged(
@@ -53,9 +55,12 @@ def _merged(
             return {}
         return dict(zip(("weight", "bias"), settling.folded(weight, bias, affine), strict=True))
     if weight is not None and type(target) is FusedAdder:
-        merged, like = {"weight": weight}, weight
+        merged = {key: stored[layer + key] for key in ("weight", CENTRED_KEY) if layer + key in stored}
+        like, bias = weight, raw_bias(weight, stored.get(layer + "bias"), CENTRED_KEY in merged)
     elif place := f"{layer}{name}." if name else _place(stored, layer, affine):
-        merged = {key: stored[place + key] for key in target.state_dict() if place + key in stored}
+        merged = {
+            key: stored[place + key] for key in (*target.state_dict(), CENTRED_KEY) if place + key in stored
+        }
         like = stored[place + "bias"]
         bias = like.double() + stored[place + "mean"]
     else:

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adderops import functional
-from adderops.adaptive import AdaptiveRateModule, check_eta
+from adderops.adaptive import check_eta
 from adderops.backends.interface import ConvGeometry
+from adderops.layers.form import AdderModule
 from adderops.ops import layout
 from adderops.ops.arguments import Size, integer, padding_per_side, per_axis, sign_gradients
 from adderops.ops.conv_shapes import check_geometry
@@ -18,7 +19,7 @@ _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _AUTHORS_NAMES = {"adder": "weight", "b": "bias"}
 
 
-class AdderLayer(AdaptiveRateModule):
+class AdderLayer(AdderModule):
     """The parameters and gradient options that every adder layer has."""
 
     bias: nn.Parameter | None
@@ -29,6 +30,7 @@ class AdderLayer(AdaptiveRateModule):
         bias: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
+        centred: bool,
         eta: float | None,
         input_grad: str,
         weight_grad: str,
@@ -38,7 +40,7 @@ class AdderLayer(AdaptiveRateModule):
         sign_gradients(input_grad, weight_grad)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(shape[0])) if bias else None)
-        self.eta, self.input_grad, self.weight_grad = eta, input_grad, weight_grad
+        self.centred, self.eta, self.input_grad, self.weight_grad = centred, eta, input_grad, weight_grad
         self.reset_parameters()
         self.mark_weight()
 
@@ -49,7 +51,7 @@ class AdderLayer(AdaptiveRateModule):
 
     def _listing(self, always: str, **defaults: Any) -> str:
         """`always`, then the options that differ from their defaults."""
-        defaults |= {"eta": 0.2, "input_grad": "hardtanh", "weight_grad": "full"}
+        defaults |= {"centred": False, "eta": 0.2, "input_grad": "hardtanh", "weight_grad": "full"}
         parts = [
             f"{k}={getattr(self, k)!r}" for k, default in defaults.items() if getattr(self, k) != default
         ]
@@ -81,6 +83,7 @@ class _AdderConv(AdderLayer):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
+        centred: bool = False,
         eta: float | None = 0.2,
         input_grad: str = "hardtanh",
         weight_grad: str = "full",
@@ -100,7 +103,7 @@ class _AdderConv(AdderLayer):
             raise ValueError(f"padding_mode must be one of {_PADDING_MODES}, got {padding_mode!r}")
         self.padding_mode = padding_mode
         shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
-        super().__init__(shape, bias, device, dtype, eta, input_grad, weight_grad)
+        super().__init__(shape, bias, device, dtype, centred, eta, input_grad, weight_grad)
 
     def forward(self, input: Tensor) -> Tensor:
         self.check_optimizer()
@@ -116,6 +119,7 @@ class _AdderConv(AdderLayer):
             padding,
             self.dilation,
             self.groups,
+            centred=self.centred,
             input_grad=self.input_grad,
             weight_grad=self.weight_grad,
         )
@@ -136,13 +140,16 @@ class _AdderConv(AdderLayer):
 class AdderConv2d(_AdderConv):
     """`bias - sum(abs(x - w))` over each window, with the arguments of `torch.nn.Conv2d`.
 
-    Its outputs are large and negative, so follow it with a normalisation layer.
+    Raw outputs are large and negative, and centred ones wide, so follow it with a normalisation layer.
 
     Args:
+        centred: add each filter's `sum(abs(w))`, which brings the output near zero. It may then be 16-bit.
+            Loading a state sets this to the form of the layer that saved it.
         eta: before each optimizer step, the weight's gradient is rescaled to L2 norm
             `eta * sqrt(weight.numel())`. None leaves it raw.
         input_grad: `"hardtanh"` for `sum(g * clamp(w - x, -1, 1))`, or `"sign"` for the true gradient.
-        weight_grad: `"full"` for `sum(g * (x - w))`, or `"sign"` for the true gradient.
+        weight_grad: `"full"` for `sum(g * (x - w))`, which centring makes `sum(g * x)`, or
+            `"sign"` for the true gradient.
     """
 
     _axes = 2
@@ -168,6 +175,7 @@ class AdderLinear(AdderLayer):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
+        centred: bool = False,
         eta: float | None = 0.2,
         input_grad: str = "hardtanh",
         weight_grad: str = "full",
@@ -175,12 +183,17 @@ class AdderLinear(AdderLayer):
         self.in_features = _count("in_features", in_features)
         self.out_features = _count("out_features", out_features)
         shape = self.out_features, self.in_features
-        super().__init__(shape, bias, device, dtype, eta, input_grad, weight_grad)
+        super().__init__(shape, bias, device, dtype, centred, eta, input_grad, weight_grad)
 
     def forward(self, input: Tensor) -> Tensor:
         self.check_optimizer()
         return functional.adder_linear(
-            input, self.marked_weight(), self.bias, input_grad=self.input_grad, weight_grad=self.weight_grad
+            input,
+            self.marked_weight(),
+            self.bias,
+            centred=self.centred,
+            input_grad=self.input_grad,
+            weight_grad=self.weight_grad,
         )
 
     def extra_repr(self) -> str:

@@ -9,11 +9,11 @@ import torch
 from torch import _C, Tensor, fx, nn
 
 from adderops import backends
-from adderops.adaptive import AdaptiveRateModule
 from adderops.backends.interface import ConvGeometry
 from adderops.backends.reference.ghost import ACTIVATE
 from adderops.layers.adder import pad_sides
-from adderops.ops import fused_adder_conv
+from adderops.layers.form import AdderModule
+from adderops.ops import centred, fused_adder_conv
 from adderops.ops.adder_conv import HALF
 from adderops.ops.arguments import sign_gradients
 from adderops.ops.dispatch import is_plain
@@ -41,12 +41,18 @@ class Affine(NamedTuple):
     axis: int = 1
 
 
-class FusedAdder(AdaptiveRateModule):
+def raw_bias(weight: Tensor, bias: Tensor | None, is_centred: bool) -> Tensor:
+    """In float64, the bias with which the raw form gives a layer's output."""
+    wide = weight.new_zeros(len(weight), dtype=torch.float64) if bias is None else bias.detach().double()
+    return centred.with_offset(wide, weight.detach().double()) if is_centred else wide
+
+
+class FusedAdder(AdderModule):
     """An adder layer of any kind, its norm, a residual's addition and an activation, as one operator.
 
-    The weight is the layer's own parameter, and `bias` is the layer's less the norm's `mean`. No tensor
-    depends on the device or instruction set, and none becomes 16-bit: `.to()` only narrows `dtype`, that of
-    the activations.
+    The weight is the layer's own parameter. `bias` is the layer's, with a centred layer's offset, less the
+    norm's `mean`. No tensor depends on the device or instruction set, and none becomes 16-bit: `.to()` only
+    narrows `dtype`, that of the activations.
     """
 
     bias: Tensor
@@ -59,7 +65,8 @@ class FusedAdder(AdaptiveRateModule):
     def __init__(self, layer: Any, norm: Affine, activation: str, addition: str = "y + r") -> None:
         super().__init__()
         self.weight, self.dtype = layer.weight, layer.weight.dtype
-        bias = -norm.mean if layer.bias is None else layer.bias.detach() - norm.mean
+        self.centred = layer.centred
+        bias = raw_bias(layer.weight, layer.bias, layer.centred) - norm.mean
         for name, value in zip(("bias", "mean", "scale", "shift"), (bias, *norm[:3]), strict=True):
             self.register_buffer(name, value.to(self.weight, copy=True))
         self.activation, self.addition, self.norm_axis = activation, addition, norm.axis
@@ -132,6 +139,8 @@ class FusedAdder(AdaptiveRateModule):
     def _call(self, maps: Tensor, bias: Any, scale: Any, shift: Any, residual: Any, activation: str) -> Call:
         weight: Tensor = self.weight
         filters = weight if self.axes == 2 else weight.reshape(self.out_channels, -1, *self.kernel_size)
+        if self.centred and weight.requires_grad and torch.is_grad_enabled():
+            bias = bias + centred.offset_gradient(weight, self.signs[1])
         options = (
             self.stride,
             self.padding,
@@ -258,6 +267,7 @@ class MergedAdder(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         public = {k: v for k, v in vars(layer).items() if not k.startswith("_") and not isinstance(v, Tensor)}
+        public.pop("centred", None)
         vars(self).update(public)
         self.register_parameter("bias", layer.bias)
 
@@ -265,16 +275,20 @@ class MergedAdder(nn.Module):
     def weight(self) -> Tensor:
         return self.fused0.weight
 
+    @property
+    def centred(self) -> bool:
+        return self.fused0.centred
+
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             return _as_leaf(self, input, None)
-        if self.fused0.dtype in HALF:
+        if self.fused0.dtype in HALF and not self.fused0.centred:
             raise RuntimeError(
                 f"raw adder outputs cannot be {self.fused0.dtype}: they lie far from zero and vary little. "
                 "This layer has no BatchNorm, or was called apart from the BatchNorm, by code that fuse "
                 "could not trace or with other arguments. Keep the model in float32 and use torch.autocast"
             )
-        return self.fused0.unmerged(input)
+        return self.fused0.unmerged(input).to(self.fused0.dtype)
 
 
 class LoneAdder(MergedAdder):

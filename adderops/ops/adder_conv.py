@@ -54,8 +54,9 @@ def plan_call(
     if dtype in HALF:
         raise RuntimeError(
             f"adder weights cannot be {dtype}: raw adder outputs lie far from zero and vary little, "
-            "so 16 bits erase them. Keep the parameters in float32 and use torch.autocast, or for inference "
-            "adderops.fuse(model).to(dtype), which serves each adder layer that it merges with a BatchNorm"
+            "so 16 bits erase them. Train with centred=True, or keep the parameters in float32 and use "
+            "torch.autocast. For inference, fuse or quantize in float32 and then call .to(dtype), which "
+            "serves each adder layer that is merged with a BatchNorm"
         )
     if dtype not in (torch.float32, torch.float64):
         raise RuntimeError(f"adder weights must be float32 or float64, got {dtype}")
@@ -123,12 +124,17 @@ class Unbound:
             out.abs_()  # negating could give -0.0
 
 
+def check(tensors: Sequence[Any], options: tuple[Any, ...]) -> Plan:
+    input, weight, bias = tensors
+    return plan_call(
+        describe(input), describe(weight), "bias", None if bias is None else describe(bias), options
+    )
+
+
 def _forward(kernel: str, tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     input, weight, bias = tensors
     if tracing:  # symbolic sizes cannot be hashed
-        plan = plan_call(
-            describe(input), describe(weight), "bias", None if bias is None else describe(bias), options
-        )
+        plan = check(tensors, options)
         return weight.new_empty_strided(plan.shape, plan.strides)
     input, weight, bias = (
         layout.dense(input),
@@ -140,6 +146,9 @@ def _forward(kernel: str, tracing: bool, tensors: Sequence[Any], options: tuple[
     output = weight.new_empty_strided(plan.shape, plan.strides)
     launch(input, weight, bias, output)
     return output
+
+
+compute = functools.partial(_forward, "forward")
 
 
 def _gradient(side: int, tracing: bool, tensors: Sequence[Tensor], options: tuple[Any, ...]) -> Tensor:
@@ -160,13 +169,18 @@ def bias_grad(grad: Tensor) -> Tensor:
     return grad.sum((0, 2, 3))
 
 
+def dense_gradient(grad: Tensor, saved: Sequence[Tensor]) -> Tensor:
+    """One copy serves both gradients. Under vmap a tensor's layout cannot be asked."""
+    if is_plain((grad,)) and not layout.is_dense(grad):
+        return grad.contiguous(memory_format=_output_format(*map(describe, saved)))
+    return grad
+
+
 def backward(
     grad: Tensor, saved: Sequence[Tensor], options: tuple[Any, ...], needs: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     *geometry, sign_input_grad, sign_weight_grad, backend = options
-    # One copy serves both gradients. Under vmap a tensor's layout cannot be asked.
-    if is_plain((grad,)) and not layout.is_dense(grad):
-        grad = grad.contiguous(memory_format=_output_format(*map(describe, saved)))
+    grad = dense_gradient(grad, saved)
     tensors = grad, *saved
     return (
         input_grad(tensors, (*geometry, sign_input_grad, backend)) if needs[0] else None,
@@ -184,26 +198,26 @@ def negated(
     return tuple(None if each is None else each.neg_() for each in rule(grad, saved, *rest))
 
 
-def _portable(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+def portable(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     input, weight, bias = tensors
     distance = adder_portable.distances(input, weight, ConvGeometry(*options[:4]))
     return -distance if bias is None else bias[:, None, None] - distance
 
 
-_FORWARD = (
+SIGNATURE = (
     f"(Tensor input, Tensor weight, Tensor? bias, {GEOMETRY}, "
     "bool sign_input_grad, bool sign_weight_grad, str? backend) -> Tensor"
 )
 
 forward: Operator = Operator(
-    f"adder_conv2d{_FORWARD}",
-    compute=functools.partial(_forward, "forward"),
+    f"adder_conv2d{SIGNATURE}",
+    compute=compute,
     backward=backward,
     saved=2,
     tangent=adder_derivatives.output_tangent,
     vmap=lambda *call: mapped(forward, (MAPS, PARAMETER, PARAMETER), MAPS, *call),
     flops=lambda shapes, output: flops(output, shapes[1]),
-    portable=_portable,
+    portable=portable,
 )
 
 
@@ -216,14 +230,14 @@ def _distance(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -
 # The forward operator's negative, in the direct form. As an operator of its own it changes signs in place,
 # where `-output` would copy both the output and its gradient.
 distance: Operator = Operator(
-    f"window_distance{_FORWARD}",
+    f"window_distance{SIGNATURE}",
     compute=_distance,
     backward=functools.partial(negated, backward),
     saved=2,
     tangent=lambda *call: -adder_derivatives.output_tangent(*call),
     vmap=lambda *call: mapped(distance, (MAPS, PARAMETER, PARAMETER), MAPS, *call),
     flops=lambda shapes, output: flops(output, shapes[1]),
-    portable=lambda *call: _portable(*call).abs(),
+    portable=lambda *call: portable(*call).abs(),
 )
 
 

@@ -30,13 +30,14 @@ def conv2d(
     padding: str | Size,
     dilation: Size,
     groups: int,
+    operator: Operator,
     *modes: str,
 ) -> Tensor:
     unbatched = _is_unbatched(input, weight, 2)
     stride, dilation = per_axis("stride", stride), per_axis("dilation", dilation)
     padding = padding_per_side(padding, weight.shape[2:] if type(padding) is str else (), stride, dilation)
     options = stride, padding, dilation, integer("groups", groups), *sign_gradients(*modes)
-    output = _run(run, adder_conv.forward, input.unsqueeze(0) if unbatched else input, weight, bias, options)
+    output = _run(run, operator, input.unsqueeze(0) if unbatched else input, weight, bias, options)
     return output.squeeze(0) if unbatched else output
 
 
@@ -57,7 +58,9 @@ def conv1d(
     return output.squeeze(-2).contiguous()
 
 
-def linear(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None, *modes: str) -> Tensor:
+def linear(
+    run: Run, input: Tensor, weight: Tensor, bias: Tensor | None, operator: Operator, *modes: str
+) -> Tensor:
     _check_tensors(input=input, weight=weight)
     if weight.dim() != 2:
         raise RuntimeError(f"expected a 2-D weight, got shape {tuple(weight.shape)}")
@@ -66,7 +69,7 @@ def linear(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None, *modes:
             f"a weight of shape {tuple(weight.shape)} expects {weight.shape[1]} features in the last "
             f"dimension, but the input has shape {tuple(input.shape)}"
         )
-    return _against_rows(run, adder_conv.forward, input, weight, bias, sign_gradients(*modes))
+    return _against_rows(run, operator, input, weight, bias, sign_gradients(*modes))
 
 
 def distance(run: Run, a: Tensor, b: Tensor, _bias: None) -> Tensor:
@@ -153,11 +156,12 @@ def _run(
 
 def _autocast(parameter: Tensor) -> Tensor:
     """Under autocast, 16-bit parameters are widened, so that the output is float32."""
-    if parameter.dtype in adder_conv.HALF:
-        device = parameter.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            return parameter.float()
-    return parameter
+    return parameter.float() if parameter.dtype in adder_conv.HALF and is_autocast(parameter) else parameter
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 def _is_unbatched(input: Tensor, weight: Tensor, axes: int) -> bool:

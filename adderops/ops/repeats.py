@@ -79,7 +79,7 @@ def _can_recur(tensors: Tensors, arguments: tuple[Any, ...]) -> bool:
 def _are_literal(values: tuple[Any, ...]) -> bool:
     for each in values:  # a generator would take three times as long
         kind = type(each)
-        if not (kind is int or kind is str or (kind is tuple and _are_literal(each))):
+        if not (kind is int or kind is str or kind is Operator or (kind is tuple and _are_literal(each))):
             return False
     return True
 

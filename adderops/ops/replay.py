@@ -8,14 +8,14 @@ from torch import _C, Tensor
 
 from adderops import backends
 from adderops.backends.interface import Launch
-from adderops.ops import adder_conv, layout
+from adderops.ops import adder_conv, centred, layout
 from adderops.ops.adder_conv import Description, describe
 from adderops.ops.dispatch import Operator, is_plain
 from adderops.ops.likeness import allocator
 
 
 class Replay:
-    """One call of `adder_conv.forward` or `distance`, on the caller's tensors in place of their 4-D views.
+    """One call of a raw, centred or distance operator, on the caller's tensors in place of their 4-D views.
 
     Args:
         tensors: the caller's input, weight and output. None of them is kept.
@@ -31,6 +31,7 @@ class Replay:
         options: tuple[Any, ...],
     ) -> None:
         self.operator, self._negated = operator, operator is adder_conv.distance
+        self._centred = operator is centred.forward
         self._geometry, self._signs, self._backend = options[:4], options[4:6], backends.requested()
         self._own, self._maps = tuple(map(describe, tensors)), tuple(map(describe, maps))
         self.reshapes = self._own != self._maps
@@ -40,8 +41,8 @@ class Replay:
         self._forward = self._launch(kernel, False, operand, self._maps[2])
 
     def forward(self, _tracing: bool, tensors: tuple[Tensor, Tensor, Any], _options: object) -> Tensor:
-        output = self._new_output()
-        self._forward(*tensors, output)
+        (input, weight, bias), output = tensors, self._new_output()
+        self._forward(input, weight, centred.with_offset(bias, weight) if self._centred else bias, output)
         return output
 
     @staticmethod
@@ -55,6 +56,8 @@ class Replay:
             if tuple(map(describe, tensors)) == replay._own:
                 if replay._negated:
                     return adder_conv.negated(replay._by_kernels, tensors[2], saved, needs)
+                if replay._centred:
+                    return centred.gradients(replay._by_kernels, replay._signs[1], tensors[2], saved, needs)
                 return replay._by_kernels(tensors[2], saved, needs)
         return replay._by_operators(tensors, needs)
 
