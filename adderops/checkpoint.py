@@ -78,11 +78,11 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> Any:
-    """All that the file holds."""
+    """All that the file holds. A checkpoint from `adderops train` comes in the current format."""
     path = os.fspath(path)
     content = _deserialised(path)
     checkpoint_format.check_version(content, path)
-    return content
+    return checkpoint_format.upgraded(content)
 
 
 def _deserialised(path: str) -> Any:

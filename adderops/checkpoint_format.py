@@ -9,7 +9,7 @@ from adderops.layers.adder import AdderLayer
 
 FORMAT_KEY = "adderops_format"
 # Every released version stays readable. tests/fixtures holds a checkpoint of each.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def is_ours(content: Any) -> bool:
@@ -22,6 +22,15 @@ def check_version(content: Any, path: str) -> None:
             f"{path} has checkpoint format {content[FORMAT_KEY]}, and this adderops reads up to "
             f"{FORMAT_VERSION}: upgrade it"
         )
+
+
+def upgraded(content: Any) -> Any:
+    """A checkpoint of any released format, in the current one. Other content is returned as it is."""
+    if is_ours(content) and content[FORMAT_KEY] == 1:
+        settings = {"pixel_range": None, "background": None, **content.get("settings", {})}
+        # Without a scale, the run goes on reading images as it began: see training/format_1_pixels.py.
+        return {**content, FORMAT_KEY: 2, "pixel_scale": None, "settings": settings}
+    return content
 
 
 def check_layer_kind(content: Any, model: nn.Module, path: str) -> None:

@@ -21,7 +21,7 @@ from PIL import Image
 
 import adderops
 from adderops.cli import main
-from adderops.training import run_folder, settings, trainer
+from adderops.training import limits, run_folder, settings, trainer
 
 gpu = pytest.param(
     "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -204,18 +204,79 @@ def test_a_cuda_graph_changes_nothing(layer, where):
     assert_same_run(saved(), saved("eager"))
 
 
-@pytest.mark.usefixtures("no_plots")
-def test_a_failed_write_leaves_the_old_checkpoint(monkeypatch):
+def files():
+    return {path.name: path.read_bytes() for path in Path("run").iterdir() if path.name != ".lock"}
+
+
+@pytest.fixture
+def old_run(monkeypatch):
+    """The files of a finished run."""
+    for name in ("curves", "filters"):
+        monkeypatch.setattr(trainer.plots, name, lambda _: b"old")
     run(command())
-    before = saved()
+    return files()
 
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(run_folder.os, "fsync", full)
-    refused(command("--overwrite"), "cannot write run/checkpoint.pt: No space left")
-    assert not list(Path("run").glob(".*.partial"))
-    assert_same_run(saved(), before)
+@pytest.mark.parametrize("batch", [8, 24], ids=["within an epoch", "in its last step"])
+def test_overwriting_keeps_the_old_run_if_the_new_one_diverges(old_run, batch):
+    refused(
+        command(f"--overwrite --lr 1e38 --batch-size {batch}"), "diverged.*\n.*still holds the earlier run"
+    )
+    assert files() == old_run
+
+
+def test_overwriting_keeps_the_old_run_after_ctrl_c_and_resume_finds_it(old_run, monkeypatch, capsys):
+    interrupt_at_epoch(monkeypatch, 1, command("--overwrite --seed 1"))
+    assert capsys.readouterr().err == "Interrupted. No epoch was saved, so run still holds the earlier run.\n"
+    assert files() == old_run
+    refused(command("--resume --seed 1"), "--seed was 0, not 1")
+
+
+def test_overwriting_touches_nothing_during_the_first_epoch(old_run, monkeypatch):
+    """So a kill, which runs no handler, loses nothing either."""
+    seen = []
+
+    def score(*arguments, score=trainer.score):
+        seen.append(files())
+        return score(*arguments)
+
+    monkeypatch.setattr(trainer, "score", score)
+    run(command("--overwrite --test-data test.npz"))
+    assert seen[0] == old_run
+    assert seen[1].keys() == {"checkpoint.pt", "metrics.csv"}
+
+
+def test_after_one_epoch_the_new_run_is_the_one_to_resume(old_run, monkeypatch, capsys):
+    interrupt_at_epoch(monkeypatch, 2, command("--overwrite --seed 1"))
+    assert "To go on" in capsys.readouterr().err
+    run("train --resume --out run --device cpu")
+    run(command("--seed 1", "unbroken"))
+    assert_same_run(saved(), saved("unbroken"))
+
+
+def test_running_out_of_memory_is_explained_and_keeps_the_old_run(old_run, monkeypatch):
+    monkeypatch.setattr(trainer.Step, "__call__", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    refused(command("--overwrite"), "out of memory: lower --batch-size")
+    assert files() == old_run
+
+
+def test_eval_refuses_untrained_weights(monkeypatch):
+    interrupt_at_epoch(monkeypatch, 1, command())
+    refused("eval run --data set.npz", "untrained weights")
+
+
+@pytest.mark.parametrize(("room", "name"), [(0, "checkpoint.pt"), (1, "metrics.csv")])
+def test_a_failed_write_leaves_the_old_run(old_run, monkeypatch, room, name):
+    written = []
+
+    def fill(descriptor):
+        if len(written) == room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        written.append(descriptor)
+
+    monkeypatch.setattr(run_folder.os, "fsync", fill)
+    refused(command("--overwrite --seed 1"), f"cannot write run/{name}: No space left")
+    assert files() == old_run
 
 
 @pytest.mark.usefixtures("no_plots")
@@ -254,12 +315,45 @@ def test_divergence_keeps_the_last_good_checkpoint(batch):
         ("--set depth=3", "no option 'depth'"),
         ("--set num_classes=3", "comes from the data"),
         ("--model regnet --image-size 32 --set depth=2.5", "depth must be a positive whole number"),
+        ("--pixel-range 9 1", "the lower first"),
+        ("--pixel-range 0 inf", "two finite numbers"),
+        ("--background 256", "from 0 to 255"),
         ("--device gpu", "must be cpu, cuda or cuda:N"),
         ("--device cuda:99", "cannot use cuda:99"),
     ],
 )
 def test_bad_options(options, message):
     refused(command(options), message)
+
+
+@pytest.mark.parametrize(
+    "start", ["train --data set.npz --model", "summary", "eval bare.pt --layer ghost --model"]
+)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("resnet20 --image-size 100000", "at most 8,192"),
+        (f"resnet20 --set num_classes={10**400}", "at most 1,000,000"),
+        ("regnet --set depth=100000", "depth must be at most 1,000"),
+        ("regnet --set wa=100000", "at most 65,536"),
+        ("regnet --set wm=nan", "wm must be finite"),
+        ("regnet --set w0=64000", "parameters, and the limit is 2,147,483,648"),
+        ("ghostnet --set width=1000000", "parameters, and the limit is 2,147,483,648"),
+        ("ghostnet --set width=inf", "width must be finite"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_absurd_sizes_are_refused(start, options, message):
+    torch.save({}, "bare.pt")
+    refused(f"{start} {options}", message)
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_batch_beyond_the_devices_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(limits, "_memory", lambda _: 2**30)
+    run(command("--model resnet20 --epochs 1"))
+    for line in (command("--model resnet20 --overwrite"), "eval run --data set.npz"):
+        refused(f"{line} --image-size 3200", "images of 3200x3200 needs at least .* the limit is the 1.0 GiB")
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -76,6 +76,14 @@ def test_npz_labels(npz, labels):
     assert read(npz(images=PIXELS, labels=labels))[1] == LABELS.tolist()
 
 
+def test_byte_labels_are_utf_8(npz):
+    names = ["bär", "café", "猫"]
+    assert read(npz(images=PIXELS, labels=np.char.encode(names, "utf-8")[LABELS]))[1:] == (
+        LABELS.tolist(),
+        names,
+    )
+
+
 @pytest.mark.parametrize(
     "keys", ["x_{} y_{}", "X_{} Y_{}", "{}_images {}_labels", "{}X {}Y", "{}_data {}_target"]
 )
@@ -96,8 +104,6 @@ def test_npz_without_names_has_one_order_only_for_two_arrays(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": PIXELS / 127.5 - 1}, "before normalising"),
-        ({"images": PIXELS / 250}, "run from 0 to 1.02"),
         ({"images": np.where(PIXELS > 9, PIXELS, np.nan)}, "from nan"),
         ({"images": PIXELS.reshape(6, -1)}, r"shape is \(6, 192\)"),
         ({"images": PIXELS.reshape(6, -1, 3)}, r"shape is \(6, 64, 3\)"),
@@ -107,7 +113,8 @@ def test_npz_without_names_has_one_order_only_for_two_arrays(tmp_path):
         ({"labels": LABELS[:5]}, "6 images"),
         ({"labels": LABELS - 1}, "label 1 is -1"),
         ({"labels": LABELS / 2}, "label 2 is 0.5"),
-        ({"labels": LABELS + 10**6}, "label 0 is 1000002"),
+        ({"labels": LABELS + 10**6}, "from 0 to 32,767.*label 0 is 1000002"),
+        ({"labels": np.array(["é".encode("latin-1")] * 6)}, "not UTF-8"),
         ({"labels": np.eye(3)[LABELS] + np.eye(3)[LABELS - 1]}, "one-hot"),
     ],
 )

@@ -8,6 +8,7 @@ from typing import Any
 from adderops import checkpoint, checkpoint_format, models
 from adderops.commands import shared
 from adderops.models import catalogue
+from adderops.training import limits, pixel_scale
 from adderops.training.settings import flag
 
 # The data that a model's published checkpoints were trained on, where it is not ImageNet.
@@ -36,13 +37,18 @@ def _run(options: argparse.Namespace) -> None:
     from adderops.training.images import Feed
     from adderops.training.scores import score
 
+    pixel_scale.check_options(options.pixel_range, options.background)
     device = team.choose_device(options.device)
     path = options.checkpoint / run_folder.CHECKPOINT if options.checkpoint.is_dir() else options.checkpoint
     content = checkpoint.read(path)
     about = (
-        _ours(content, options) if checkpoint_format.is_ours(content) else _foreign(content, path, options)
+        _ours(content, path, options)
+        if checkpoint_format.is_ours(content)
+        else _foreign(content, path, options)
     )
     name, arguments = about["model_name"], about["model_options"]
+    size = catalogue.image_size(name, options.image_size or about.get("image_size"))
+    outline = limits.outline(name, about["layer"], arguments)
     model = catalogue.create(name, about["layer"], **arguments)
     try:
         checkpoint.load_checkpoint(model, path)
@@ -54,8 +60,11 @@ def _run(options: argparse.Namespace) -> None:
     data = datasets.location(options.data) if options.data else about["data"]
     if data is None:
         raise ValueError(f"{path} does not say which images to test on: pass --data")
-    images = datasets.for_testing(data, options.downloads)
+    images = datasets.for_testing(data, options.downloads, about["scaling"])
     arguments = catalogue.entry(name).defaults | arguments
+    channels = arguments.get("in_channels", 3)
+    batch = min(options.batch_size, len(images.labels)), channels, size
+    limits.check_memory(outline, batch, device, training=False)
     classes = about.get("classes") or [str(index) for index in range(arguments["num_classes"])]
     if "classes" not in about and images.labels.dtype.kind == "U":
         classes = labelling.class_names(images)
@@ -65,22 +74,30 @@ def _run(options: argparse.Namespace) -> None:
                 f"{path} does not name its classes, so they cannot be matched"
             )
     default = inputs.Statistics(about["mean"], about["std"])
-    statistics = inputs.override(default, arguments.get("in_channels", 3), options.mean, options.std)
+    statistics = inputs.override(default, channels, options.mean, options.std)
     normalise = inputs.Normalise(statistics).to(device)
-    size = catalogue.image_size(name, options.image_size or about.get("image_size"))
     feed = Feed(images, labelling.class_indices(images, classes), size, device)
     result = score(model.to(device), normalise, feed, options.batch_size, team.Team(device))
     print(f"{name} ({about['layer']}) on {len(feed)} images of {images.source}")
     print(f"top-1 {result.top1:.2f}%, top-5 {result.top5:.2f}%, loss {result.loss:.4f}")
 
 
-def _ours(content: Mapping[str, Any], options: argparse.Namespace) -> Mapping[str, Any]:
+def _ours(content: Mapping[str, Any], path: Path, options: argparse.Namespace) -> Mapping[str, Any]:
+    if not content["history"]:
+        raise ValueError(
+            f"{path} holds untrained weights, as its run has not finished an epoch. "
+            "Continue it with adderops train --resume"
+        )
     stored = content["settings"]
     for name in ("model", "layer", "model_options"):
         if getattr(options, name) not in (None, stored[name]):
             raise ValueError(f"the checkpoint was trained with {flag(name)} {stored[name]}")
     tested = any("test_top1" in row for row in content["history"])
-    return {**content, "data": (stored["test_data"] or stored["data"]) if tested else None}
+    return {
+        **content,
+        "data": (stored["test_data"] or stored["data"]) if tested else None,
+        "scaling": pixel_scale.of_run(content, options.pixel_range, options.background),
+    }
 
 
 def _foreign(content: Any, path: Path, options: argparse.Namespace) -> Mapping[str, Any]:
@@ -97,5 +114,6 @@ def _foreign(content: Any, path: Path, options: argparse.Namespace) -> Mapping[s
         "model_options": options.model_options or {},
         "layer": layer or entry.layer,
         "data": None if usual == "imagenet" or options.model_options else usual,
+        "scaling": pixel_scale.Scaling(pixel_scale.PixelScale(), options.pixel_range, options.background),
         **STATISTICS[usual]._asdict(),
     }

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from adderops.models.units import LAYERS
 
 # The packages of the `train` extra, by the names that they are imported under.
@@ -30,12 +32,23 @@ def reporting_errors(command: Command) -> Command:
             hint = f". Install the train extra: pip install {' '.join(_EXTRA.values())}" if in_extra else ""
             raise SystemExit(f"adderops: {error}{hint}") from None
         except (ValueError, OSError, FloatingPointError) as error:
-            raise SystemExit(f"adderops: {error}") from None
+            raise _exit(str(error), error) from None
+        except (MemoryError, RuntimeError) as error:
+            # On the CPU, torch raises a plain RuntimeError.
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate" not in str(
+                error
+            ):
+                raise
+            raise _exit(f"out of memory: lower --batch-size or --image-size. {error}", error) from None
         except KeyboardInterrupt as interrupt:
             print("Interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
             raise SystemExit(_INTERRUPTED) from None
 
     return run
+
+
+def _exit(message: str, error: Exception) -> SystemExit:
+    return SystemExit("\n".join([f"adderops: {message}", *getattr(error, "__notes__", ())]))
 
 
 def positive(text: str) -> int:
@@ -69,6 +82,19 @@ def add_model_options(parser: Any) -> None:
 def add_input_options(parser: Any) -> None:
     parser.add_argument("--mean", type=float, nargs="+", help="for each channel, with pixels from 0 to 1")
     parser.add_argument("--std", type=float, nargs="+", help="likewise")
+    parser.add_argument(
+        "--pixel-range",
+        type=float,
+        nargs=2,
+        metavar=("BLACK", "WHITE"),
+        help="of images that are not 8-bit; other values are clipped (default: from the training set)",
+    )
+    parser.add_argument(
+        "--background",
+        type=int,
+        metavar="LEVEL",
+        help="the grey behind transparent images, from 0 to 255 (default: from the training set)",
+    )
     parser.add_argument(
         "--downloads",
         type=Path,

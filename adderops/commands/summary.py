@@ -8,6 +8,7 @@ import torch
 from adderops.commands import shared
 from adderops.models import catalogue
 from adderops.models.counts import count_layers
+from adderops.training import limits
 
 
 def register(commands: Any) -> None:
@@ -22,9 +23,8 @@ def _run(options: argparse.Namespace) -> None:
     entry, arguments = catalogue.entry(options.model), options.model_options or {}
     size = catalogue.image_size(options.model, options.image_size)
     channels = (entry.defaults | arguments).get("in_channels", 3)
-    with torch.device("meta"):
-        model = catalogue.create(options.model, options.layer, **arguments).eval()
-        counts = count_layers(model, torch.empty(channels, size, size))
+    model = limits.outline(options.model, options.layer, arguments)
+    counts = count_layers(model, torch.empty(channels, size, size, device="meta"))
     rows = [("layer", "kind", "output", "parameters", "terms")]
     for count in counts:
         output = "x".join(map(str, count.output))

@@ -33,7 +33,7 @@ def register(commands: Any) -> None:
     add(
         "--resume", action="store_true", default=False, help="continue the run in it, or start if it is empty"
     )
-    add("--overwrite", action="store_true", default=False, help="replace the run in it")
+    add("--overwrite", action="store_true", default=False, help="replace its run, once an epoch has finished")
 
     add = parser.add_argument_group("the recipe").add_argument
     add("--recipe", choices=settings.RECIPES, help="default: that of the data set, or else of the model")
@@ -70,9 +70,10 @@ def _run(options: argparse.Namespace) -> None:
     folder = options.out or _default_folder(settings.for_new_run(given))
     path = folder / run_folder.CHECKPOINT
     with team.assembled(team.choose_device(options.device)) as members, contextlib.ExitStack() as stack:
-        stored = None
+        stored, earlier = None, {}
         if members.leads:
             stack.enter_context(run_folder.claimed(folder, options.resume, options.overwrite))
+            earlier = run_folder.contents(folder) if options.overwrite else {}
             if options.resume and path.exists():
                 stored = checkpoint.read(path)
                 if not checkpoint_format.is_ours(stored):
@@ -93,9 +94,12 @@ def _run(options: argparse.Namespace) -> None:
                 flush=True,
             )
         try:
-            run.run(folder)
-        except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"To go on: adderops train --resume --out {shlex.quote(str(folder))}")
+            run.run(folder, replacing=bool(earlier))
+        except BaseException as error:
+            if earlier and earlier == run_folder.contents(folder):
+                error.add_note(f"No epoch was saved, so {folder} still holds the earlier run.")
+            elif members.leads and isinstance(error, KeyboardInterrupt):
+                error.add_note(f"To go on: adderops train --resume --out {shlex.quote(str(folder))}")
             raise
 
 

@@ -9,6 +9,9 @@ from torch import nn
 
 from adderops.models import ghost, plain, regnet_x, resnet
 
+# At this size, one map of the narrowest network takes 4 GiB for each image.
+MAX_IMAGE_SIZE = 8192
+
 
 class Entry(NamedTuple):
     build: Callable[..., nn.Module]
@@ -59,6 +62,8 @@ def image_size(name: str, wanted: int | None) -> int:
         raise ValueError(f"{name} takes only {found.image_size}x{found.image_size} images, not {wanted}")
     if wanted is not None and wanted < found.smallest:
         raise ValueError(f"{name} needs an image size of at least {found.smallest}, not {wanted}")
+    if wanted is not None and wanted > MAX_IMAGE_SIZE:
+        raise ValueError(f"the image size must be at most {MAX_IMAGE_SIZE:,}, not {wanted:,}")
     return wanted or found.image_size
 
 

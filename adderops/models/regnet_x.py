@@ -9,6 +9,8 @@ from adderops.models.units import conv_unit
 
 _STEM_WIDTH = 32
 _WIDTH_STEP = 8
+# The design space ends at 64 blocks and a few thousand channels. Far beyond, even building takes hours.
+_MAX_DEPTH, _MAX_WIDTH = 1000, 2**16
 
 
 def stages(depth: int, w0: int, wa: float, wm: float, group_width: int) -> list[tuple[int, int, int]]:
@@ -17,10 +19,15 @@ def stages(depth: int, w0: int, wa: float, wm: float, group_width: int) -> list[
     Block j would be `w0 + wa * j` wide. That is rounded to `w0` times a power of `wm`, and equal widths form
     a stage, which is then rounded to whole groups.
     """
-    if min(depth, w0, group_width) < 1 or wa < 0 or wm <= 1 or w0 % _WIDTH_STEP:
+    if min(depth, w0, group_width) < 1 or not (wa >= 0 and wm > 1) or w0 % _WIDTH_STEP:
         raise ValueError(
             f"a RegNet needs a positive depth and group_width, w0 a positive multiple of {_WIDTH_STEP}, "
             f"wa >= 0 and wm > 1, got {depth=}, {w0=}, {wa=}, {wm=}, {group_width=}"
+        )
+    if not (depth <= _MAX_DEPTH and max(w0, wm) <= _MAX_WIDTH and w0 + wa * (depth - 1) <= _MAX_WIDTH):
+        raise ValueError(
+            f"a RegNet's depth must be at most {_MAX_DEPTH:,}, and wm and its last width, "
+            f"w0 + wa * (depth - 1), at most {_MAX_WIDTH:,}, got {depth=}, {w0=}, {wa=}, {wm=}"
         )
     powers = (round(math.log(1 + wa * block / w0, wm)) for block in range(depth))
     widths = (round(w0 * wm**power / _WIDTH_STEP) * _WIDTH_STEP for power in powers)

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from adderops.training.images import Images, fit
+from adderops.training import format_1_pixels, pixel_scale
+from adderops.training.images import CHUNK, Images, fit
+from adderops.training.pixel_scale import DECIDING, PixelScale, Raster, Scaling
 
 # Keys, in order of preference. Case and underscores do not count, and a split's name goes before or after.
 _PIXELS = ("images", "x", "image", "imgs", "data")
 _LABELS = ("labels", "y", "label", "targets", "target")
 _SPLITS = {"train": ("train", "training"), "test": ("test", "val", "valid", "validation", "testing")}
-# Fractional pixels up to this could be a dark image on the scale of 255, or one that overshoots 1.
-_AMBIGUOUS_PEAK = 16
 # Above ImageNet-21k's count. Larger labels are identifiers, and would make a huge last layer.
 _MAX_CLASSES = 2**15
 
 
-def from_npz(path: str, split: str) -> Images | None:
+def from_npz(path: str, split: str, scaling: Scaling = DECIDING) -> Images | None:
     """The "train" or "test" arrays. A file with a single pair has only the first."""
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
@@ -35,7 +35,7 @@ def from_npz(path: str, split: str) -> Images | None:
             f"{path} must hold plain arrays: images of one size, and names as labels.astype(str). {error}"
         ) from None
     if found:
-        return from_arrays(path, found[0], found[1])
+        return from_arrays(path, found[0], found[1], scaling=scaling)
     if split == "train":
         raise ValueError(
             f"{path} holds {keys[:8]}, but needs the arrays 'images' and 'labels'. "
@@ -60,18 +60,28 @@ def _pair(keys: Sequence[str], split: str) -> Sequence[str]:
 
 
 def from_arrays(
-    source: str, images: np.ndarray, labels: np.ndarray, classes: Sequence[str] | None = None
+    source: str,
+    images: np.ndarray,
+    labels: np.ndarray,
+    classes: Sequence[str] | None = None,
+    scaling: Scaling = DECIDING,
 ) -> Images:
     try:
-        pixels = np.require(_scaled(_channels_last(images)), requirements=["C", "W"])
-        labels = _labels(labels, len(pixels))
+        images = _channels_last(images)
+        labels = _labels(labels, len(images))
+        raster = Raster(format_1_pixels.from_array(images)) if scaling.format_1 else _raster(images, scaling)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
+    scale = None if scaling.format_1 else pixel_scale.choose(_survey(source, raster), scaling)
+    pixels = _levels(raster, scale, scaling.pixel_range is not None) if scale else raster.colour
+    pixels = np.require(pixels, requirements=["C", "W"])
     stored = torch.from_numpy(pixels)
     checksum = zlib.crc32(labels.tobytes(), zlib.crc32(pixels.data))
-    return Images(
-        source, labels, pixels.shape[3], lambda indices, size: fit(stored[indices], size), checksum, classes
-    )
+
+    def read(indices: torch.Tensor, size: int) -> torch.Tensor:
+        return fit(stored[indices], size)
+
+    return Images(source, labels, pixels.shape[3], read, checksum, scale, classes)
 
 
 def _channels_last(images: np.ndarray) -> np.ndarray:
@@ -85,32 +95,59 @@ def _channels_last(images: np.ndarray) -> np.ndarray:
             f"images must be (N, H, W), (N, H, W, C) or (N, C, H, W), with sides above 4 and C of 1, 3 or 4, "
             f"but their shape is {shape}"
         )
-    if images.shape[3] in (2, 4) and (images[..., -1] != images.max()).any():
-        raise ValueError(
-            f"images have {images.shape[3]} channels, and the last is not an opaque alpha: save 1 or 3"
-        )
-    return images[..., : 1 if images.shape[3] < 3 else 3]
-
-
-def _scaled(images: np.ndarray) -> np.ndarray:
     if images.dtype.kind not in "buif":
         raise ValueError(f"images must be numbers, not {images.dtype}")
-    if images.dtype == np.uint8:
-        return images
-    low, high = images.min(), images.max()
-    if images.dtype.kind == "u" and images.itemsize == 2 and high > 255:
-        return images.astype(np.float32) / 257
-    if low >= 0 and high <= 1 and images.dtype.kind in "bf":
-        return images.astype(np.float32) * 255
-    if low >= 0 and high <= 255:
-        if (images == (whole := images.astype(np.uint8))).all():
-            return whole
-        if high > _AMBIGUOUS_PEAK:
-            return images.astype(np.float32)
-    raise ValueError(
-        f"pixels must run from 0 to 1 or from 0 to 255, but run from {low:g} to {high:g}. "
-        "Save them before normalising"
+    return images
+
+
+def _raster(images: np.ndarray, scaling: Scaling) -> Raster:
+    if images.dtype.kind == "b":
+        images = images * np.uint8(255)
+    if images.shape[3] in (1, 3):
+        return Raster(images)
+    colour, last = images[..., :-1], images[..., -1:]
+    low, high = last.min(), last.max()
+    if low == high:
+        return Raster(colour)
+    # Most of an alpha is clear or opaque. Depth or infrared is not.
+    is_alpha = (
+        scaling.background is not None or 2 * np.count_nonzero((last == 0) | (last == high)) > last.size
     )
+    if not (is_alpha and low >= 0 and np.isfinite(high)):
+        raise ValueError(
+            f"images have {images.shape[3]} channels, and the last does not look like an alpha: save 1 or 3, "
+            "or pass --background if it is one"
+        )
+    opaque = 1 if high <= 1 else 2.0 ** max(8, int(high).bit_length()) - 1
+    return Raster(colour, last.astype(np.float32) / opaque)
+
+
+def _part(raster: Raster, index: int | slice) -> Raster:
+    return Raster(raster.colour[index], None if raster.alpha is None else raster.alpha[index])
+
+
+def _survey(source: str, raster: Raster) -> pixel_scale.Survey:
+    colour, wide = raster.colour, []
+    if colour.dtype != np.uint8:
+        # An even sample, and the images with the extremes. NaN counts as both.
+        extremes = int(colour.min((1, 2, 3)).argmin()), int(colour.max((1, 2, 3)).argmax())
+        wide = sorted({*range(0, len(colour), len(colour) // CHUNK + 1), *extremes})
+    transparent = () if raster.alpha is None else range(len(colour))
+    return pixel_scale.Survey(source, not wide, wide, transparent, lambda index: _part(raster, index))
+
+
+def _levels(raster: Raster, scale: PixelScale, clip: bool) -> np.ndarray:
+    if raster.colour.dtype == np.uint8 and raster.alpha is None:
+        return raster.colour
+    pixels = np.empty(raster.colour.shape, np.float32)
+    for start in range(0, len(pixels), CHUNK):
+        chunk = slice(start, start + CHUNK)
+        pixels[chunk] = pixel_scale.levels(_part(raster, chunk), scale, clip)
+    # 8-bit values in a wider type take a quarter of the memory, and are resized as their 8-bit copy is.
+    if scale.range == (0, 255) and pixels.min() >= 0 and pixels.max() <= 255:
+        whole = pixels.astype(np.uint8)
+        return whole if (whole == pixels).all() else pixels
+    return pixels
 
 
 def _labels(labels: np.ndarray, count: int) -> np.ndarray:
@@ -122,7 +159,13 @@ def _labels(labels: np.ndarray, count: int) -> np.ndarray:
         if not (((labels == 1).sum(1) == 1).all() and np.count_nonzero(labels) == count):
             raise ValueError(f"labels of shape {labels.shape} must be one-hot: each image has one class")
         labels = labels.argmax(1)
-    if labels.dtype.kind in "SU":
+    if labels.dtype.kind == "S":
+        try:
+            # The array's width is part of the checksum.
+            return np.char.decode(labels, "utf-8").astype(f"U{labels.itemsize}")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"the label {error.object!r} is not UTF-8: save the labels as strings") from None
+    if labels.dtype.kind == "U":
         return labels.astype(str)
     if labels.dtype.kind not in "buif":
         raise ValueError(f"labels must be numbers or strings, not {labels.dtype}")
@@ -130,6 +173,7 @@ def _labels(labels: np.ndarray, count: int) -> np.ndarray:
     bad = ~((numbers >= 0) & (numbers < _MAX_CLASSES) & (numbers == numbers.round()))
     if bad.any():
         raise ValueError(
-            f"labels must be class indices from 0, or names, but label {bad.argmax()} is {labels[bad][0]}"
+            f"labels must be class indices from 0 to {_MAX_CLASSES - 1:,}, or names, but label "
+            f"{bad.argmax()} is {labels[bad][0]}. Save identifiers as labels.astype(str)"
         )
     return labels.astype(np.int64)

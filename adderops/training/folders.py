@@ -1,6 +1,5 @@
 """Images from a folder that has one subfolder for each class."""
 
-import contextlib
 import os
 import re
 import unicodedata
@@ -11,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
+from adderops.training import image_files, pixel_scale
 from adderops.training.images import Images
+from adderops.training.pixel_scale import DECIDING, PixelScale, Scaling
 
 # In order of preference.
 _SPLITS = {"train": ("train", "training"), "test": ("val", "valid", "validation", "test", "testing")}
@@ -24,16 +24,18 @@ _SUFFIXES = {
     for suffix in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tga tif tiff webp".split()  # noqa: SIM905
 }
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir")
+# With white below this, high bytes alone hold fewer than 128 levels.
+_LEAST_COARSE_WHITE = 2**15 - 1
 
 
-def from_folder(path: str, split: str) -> Images | None:
+def from_folder(path: str, split: str, scaling: Scaling = DECIDING) -> Images | None:
     """The "train" or "test" images. A folder without subfolders of such names has only the first."""
     root = _unnested(Path(path))
     children = _by_split_name(_subfolders(root))
     if not children.keys().isdisjoint(_SPLITS["train"]) and not _is_a_class(children):
         found = (children[name] for name in _SPLITS[split] if name in children)
-        return next((_classes(_unnested(folder)) for folder in found), None)
-    return _classes(root) if split == "train" else None
+        return next((_classes(_unnested(folder), scaling) for folder in found), None)
+    return _classes(root, scaling) if split == "train" else None
 
 
 def _unnested(folder: Path) -> Path:
@@ -85,7 +87,7 @@ def _files(folder: Path) -> Iterator[Path]:
             yield from _files(child)
 
 
-def _classes(root: Path) -> Images:
+def _classes(root: Path, scaling: Scaling) -> Images:
     found = [(file, child.name) for child in _subfolders(root) for file in _files(child)]
     if not found:
         raise ValueError(
@@ -95,41 +97,36 @@ def _classes(root: Path) -> Images:
     files = [file for file, _ in found]
     # macOS decomposes accents in file names.
     labels = np.array([unicodedata.normalize("NFC", name) for _, name in found])
-    channels = 1 if all(map(_is_grey, files)) else 3
+    headers = {file: image_files.header(file) for file in files}
+    channels = 1 if all(each.is_grey for each in headers.values()) else 3
     listing = "".join(f"{file.relative_to(root)} {file.stat().st_size}\n" for file in files)
+    scale = None if scaling.format_1 else _scale(root, headers, scaling)
+    dtype = np.float32 if scale and any(each.is_wide for each in headers.values()) else np.uint8
+
+    def decode(file: Path, size: int) -> np.ndarray:
+        if scale and headers[file].is_wide:
+            return image_files.wide_pixels(file, channels, size, scale, scaling.pixel_range is not None)
+        return image_files.byte_pixels(file, channels, size, (scale or PixelScale()).background)
 
     def read(indices: Tensor, size: int) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return torch.cat(list(pool.map(lambda i: _decode(files[i], channels, size), indices.tolist())))
+            decoded = list(pool.map(lambda index: decode(files[index], size), indices.tolist()))
+        return torch.from_numpy(np.stack(decoded, dtype=dtype))
 
-    return Images(str(root), labels, channels, read, zlib.crc32(os.fsencode(listing)))
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read the image {path}: {error}") from None
+    return Images(str(root), labels, channels, read, zlib.crc32(os.fsencode(listing)), scale)
 
 
-def _is_grey(path: Path) -> bool:
-    with _opened(path) as image:
-        return image.mode != "P" and Image.getmodebase(image.mode) == "L"
-
-
-def _decode(path: Path, channels: int, size: int) -> Tensor:
-    with _opened(path) as stored:
-        stored.draft(None, (2 * size, 2 * size))  # a large JPEG decodes faster at a fraction of its size
-        image = ImageOps.exif_transpose(stored)
-        # Pillow's own conversion would clip these at 255.
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-        elif image.mode == "F":
-            raise ValueError("floating-point pixels have no known range; save them in an .npz file")
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB")
-    pixels = np.array(ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR))
-    return torch.from_numpy(pixels).view(1, size, size, channels)
+def _scale(root: Path, headers: dict[Path, image_files.Header], scaling: Scaling) -> PixelScale:
+    wide = [file.relative_to(root) for file, each in headers.items() if each.is_wide]
+    transparent = [file.relative_to(root) for file, each in headers.items() if each.is_transparent]
+    survey = pixel_scale.Survey(
+        str(root), len(wide) < len(headers), wide, transparent, lambda name: image_files.raster(root / name)
+    )
+    scale = pixel_scale.choose(survey, scaling)
+    coarse = next((file for file, each in headers.items() if each.is_coarse), None)
+    if coarse and scale.range and scale.range[1] - scale.range[0] < _LEAST_COARSE_WHITE:
+        raise ValueError(
+            f"Pillow reads only the high 8 of the 16 bits in {coarse}, and these images lie mostly in the "
+            "low ones. Save them as grey, RGB or RGBA, in PNG or TIFF"
+        )
+    return scale

@@ -1,6 +1,6 @@
 """Labelled images, and how they get to the device.
 
-Pixels run from 0 to 255, as uint8 or float32, and a batch is (count, height, width, channels).
+Black is 0 and white 255, as uint8 or float32, and a batch is (count, height, width, channels).
 """
 
 import dataclasses
@@ -12,10 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from adderops.training.pixel_scale import PixelScale
+
 # Sized to hold CIFAR and its like many times over, and to leave room on a small GPU.
 RESIDENT_BYTES = 2**30
-# Images read at once while loading, which bounds the temporaries of resizing.
-_CHUNK = 512
+# Images read at once while loading or scaling, which bounds the temporaries.
+CHUNK = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Images:
     channels: int
     read: Callable[[Tensor, int], Tensor]  # the images at these indices, as squares of this size
     checksum: int
+    scale: PixelScale | None  # None in a run of format 1
     classes: Sequence[str] | None = None  # the names that go with indices, if the source knows them
 
 
@@ -47,7 +50,7 @@ class Feed:
         self._labels, self._device = labels.to(device), device
         self._resident: Tensor | None = None
         if self._read(torch.arange(1)).nbytes * len(labels) <= RESIDENT_BYTES:
-            chunks = torch.arange(len(labels)).split(_CHUNK)
+            chunks = torch.arange(len(labels)).split(CHUNK)
             self._resident = torch.cat([self._read(chunk).to(device) for chunk in chunks])
 
     def __len__(self) -> int:

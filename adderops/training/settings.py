@@ -7,6 +7,7 @@ from typing import Any
 
 from adderops.adaptive import check_eta
 from adderops.models import catalogue
+from adderops.training import pixel_scale
 
 RECIPES: dict[str, dict[str, Any]] = {
     "cifar": {"epochs": 400, "nesterov": False, "augment": True, "eta": 0.2},
@@ -40,9 +41,12 @@ class Settings:
     std: list[float] | None = None
     seed: int = 0
     deterministic: bool = False
+    pixel_range: list[float] | None = None
+    background: int | None = None
 
     def __post_init__(self) -> None:
         check_eta(self.eta)
+        pixel_scale.check_options(self.pixel_range, self.background)
         least = {"epochs": 1, "batch_size": 2, "image_size": 1}
         for name in (*least, "lr", "momentum", "weight_decay", "seed"):
             if not least.get(name, 0) <= (value := getattr(self, name)) < math.inf:

@@ -21,7 +21,7 @@ from adderops.checkpoint_format import FORMAT_KEY, FORMAT_VERSION
 from adderops.layers.adder import AdderLayer
 from adderops.models import catalogue
 from adderops.models.counts import weighted_layers
-from adderops.training import datasets, inputs, labelling, plots, run_folder
+from adderops.training import datasets, inputs, labelling, limits, pixel_scale, plots, run_folder
 from adderops.training.images import Feed, Images
 from adderops.training.scores import score
 from adderops.training.settings import Settings
@@ -43,6 +43,8 @@ class Trainer:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = not settings.deterministic
+        if settings.model_options:  # before the data, which can take minutes to read
+            limits.outline(settings.model, settings.layer, settings.model_options)
         self._load_data(downloads, stored)
         self._build_model()
         self.history: list[dict[str, float]] = []
@@ -56,13 +58,16 @@ class Trainer:
 
     def _load_data(self, downloads: Path, stored: Mapping[str, Any] | None) -> None:
         settings, team = self.settings, self.team
-        train = datasets.for_training(settings.data, downloads)
+        scaling = pixel_scale.Scaling(None, settings.pixel_range, settings.background)
+        scaling = scaling if stored is None else pixel_scale.of_run(stored)
+        train = datasets.for_training(settings.data, downloads, scaling)
+        self._scale, scaling = train.scale, scaling._replace(trained=train.scale)
         if stored is not None and stored["data_checksum"] != train.checksum:
             raise ValueError(f"cannot resume: {settings.data} is not the data that the run began with")
         if settings.test_data is None:
-            test = datasets.load(settings.data, "test", downloads)
+            test = datasets.load(settings.data, "test", downloads, scaling)
         else:
-            test = datasets.for_testing(settings.test_data, downloads)
+            test = datasets.for_testing(settings.test_data, downloads, scaling)
         self._checksum, self.classes = train.checksum, labelling.class_names(train)
         if len(np.unique(train.labels)) < 2:
             raise ValueError(
@@ -75,19 +80,29 @@ class Trainer:
                 "and give each at least 2 images"
             )
         self.batch_size = min(settings.batch_size, len(train.labels) // team.size * team.size)
+        channels = self._choose_options(train)
         self.test = None if test is None else self._feed(test)
         self.train = self._feed(train)
+        if stored is not None:
+            self._statistics = inputs.Statistics(stored["mean"], stored["std"])
+        else:
+            default = inputs.STATISTICS.get(settings.data) or inputs.measure(self.train)
+            self._statistics = inputs.override(default, channels, settings.mean, settings.std)
+
+    def _choose_options(self, train: Images) -> int:
+        """Settles the model's arguments, and returns its number of input channels."""
+        settings = self.settings
         self._options = {"num_classes": len(self.classes)}
         if "in_channels" in catalogue.entry(settings.model).defaults:
             self._options["in_channels"] = train.channels
         if clash := self._options.keys() & settings.model_options.keys():
             raise ValueError(f"--set cannot change {min(clash)}, which comes from the data")
-        if stored is not None:
-            self._statistics = inputs.Statistics(stored["mean"], stored["std"])
-        else:
-            default = inputs.STATISTICS.get(settings.data) or inputs.measure(self.train)
-            channels = self._options.get("in_channels", 3)
-            self._statistics = inputs.override(default, channels, settings.mean, settings.std)
+        self._options |= settings.model_options
+        channels = self._options.get("in_channels", 3)
+        batch = self.batch_size // self.team.size, channels, settings.image_size
+        outline = limits.outline(settings.model, settings.layer, self._options)
+        limits.check_memory(outline, batch, self.team.device, training=True)
+        return channels
 
     def _feed(self, images: Images) -> Feed:
         labels = labelling.class_indices(images, self.classes)
@@ -95,7 +110,6 @@ class Trainer:
 
     def _build_model(self) -> None:
         settings = self.settings
-        self._options |= settings.model_options
         torch.manual_seed(settings.seed)
         self.model = catalogue.create(settings.model, settings.layer, **self._options)
         for layer in self.model.modules():
@@ -116,18 +130,18 @@ class Trainer:
             "classes": self.classes,
             "image_size": self.settings.image_size,
             **self._statistics._asdict(),
+            "pixel_scale": self._scale and self._scale._asdict(),
             "settings": dataclasses.asdict(self.settings),
             "data_checksum": self._checksum,
             "momentum": self._step.momentum(),
             "history": self.history,
         }
 
-    def run(self, folder: Path) -> None:
+    def run(self, folder: Path, replacing: bool) -> None:
+        """`replacing` says that the folder holds another run, which stays until an epoch has succeeded."""
         leads, epochs = self.team.leads, self.settings.epochs
-        if leads:
+        if leads and not replacing:
             run_folder.save(folder, self.checkpoint())
-            for name in (run_folder.CURVES, run_folder.FILTERS):
-                (folder / name).unlink(missing_ok=True)
         steps, done = math.ceil(len(self.train) / self.batch_size), len(self.history)
         # With None, tqdm draws the bar only on a terminal.
         with tqdm(
@@ -140,9 +154,9 @@ class Trainer:
                     with bar.external_write_mode():
                         print(_describe(self.history[-1], epochs), flush=True)
         if leads:
-            run_folder.write(folder / run_folder.CURVES, plots.curves({self.settings.layer: self.history}))
-            first = next(iter(weighted_layers(self.model).values()))
-            run_folder.write(folder / run_folder.FILTERS, plots.filters(first.weight))
+            curves = plots.curves({self.settings.layer: self.history})
+            filters = plots.filters(next(iter(weighted_layers(self.model).values())).weight)
+            run_folder.write(folder, {run_folder.CURVES: curves, run_folder.FILTERS: filters})
 
     def _epoch(self, epoch: int, steps: int, advance: Callable[[], Any]) -> dict[str, float]:
         settings, team = self.settings, self.team
