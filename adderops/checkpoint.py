@@ -1,18 +1,19 @@
 """Loading weights from a file, without running any code that it holds."""
 
 import argparse
+import contextlib
 import itertools
 import os
 import pickle
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from adderops import checkpoint_format
+from adderops import checkpoint_format, checkpoint_kinds
 
 # Where training scripts put the weights, beside the epoch and the optimizer's state.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "net")
@@ -56,6 +57,7 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     The file comes from `torch.save` or safetensors and holds a state dict, bare or wrapped. The prefixes of
     DataParallel and torch.compile may be in the file, in the model or in both. Only data is ever unpickled.
+    Ordinary layers' weights are refused for adder layers, and the reverse, wherever the file shows its kind.
     """
     path = os.fspath(path)
     current = model.state_dict()
@@ -65,15 +67,35 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
     checkpoint_format.check_layer_kind(content, model, path)
     state = _in_the_models_names(_unwrapped(content, path), model, current)
     _complete_ties(state, model)
-    backup = {key: value.to("cpu", copy=True) for key, value in current.items() if isinstance(value, Tensor)}
+    with _undone_on_error(model):
+        problem = None
+        try:
+            model.load_state_dict(state)
+        except RuntimeError as error:
+            problem = str(error)
+        # Only now, since a converted model may rebuild itself to suit an older state.
+        if problem := "\n".join(filter(None, (checkpoint_kinds.mismatch(state, model), problem))):
+            raise RuntimeError(f"{path} does not match the model. {problem}")
+
+
+@contextlib.contextmanager
+def _undone_on_error(model: nn.Module) -> Iterator[None]:
+    """torch copies what matches before it raises, and a loading hook may have replaced modules by then."""
+    backup = model.state_dict()
+    backup.update(
+        {key: value.to("cpu", copy=True) for key, value in backup.items() if torch.is_tensor(value)}
+    )
+    children = [(module, dict(module._modules)) for module in model.modules()]
     try:
-        model.load_state_dict(state)
-    except BaseException as error:
-        # torch copies what matches before it raises.
-        current.update(backup)
-        model.load_state_dict(current)
-        if isinstance(error, RuntimeError):
-            raise RuntimeError(f"{path} does not match the model. {error}") from None
+        yield
+    except BaseException:
+        model.load_state_dict(backup)  # which restores the layers' forms, and reverses a migration
+        if any(module._modules != before for module, before in children):
+            # That built new modules, and optimizers and hooks refer to the old ones.
+            for module, before in children:
+                module._modules.clear()
+                module._modules.update(before)
+            model.load_state_dict(backup)
         raise
 
 
@@ -142,7 +164,15 @@ def _in_the_models_names(state: Mapping[str, Any], model: nn.Module, keys: Itera
     actual = {bare: name for name, bare in ours.items()}
     versions = getattr(state, "_metadata", {})
     theirs = _bare_names([*versions, *(key.rpartition(".")[0] for key in state)], state)
-    renamed = {name: actual.get(bare, name) for name, bare in theirs.items()}
+
+    def located(bare: str) -> str:
+        """A module that the model lacks goes under its nearest ancestor, where a migration may find it."""
+        if bare in actual or not bare:
+            return actual.get(bare, "")
+        parent, _, leaf = bare.rpartition(".")
+        return f"{located(parent)}.{leaf}".removeprefix(".")
+
+    renamed = {name: located(bare) for name, bare in theirs.items()}
     result: Any = OrderedDict()
     for key, value in state.items():
         module, _, leaf = key.rpartition(".")
@@ -157,6 +187,14 @@ def _in_the_models_names(state: Mapping[str, Any], model: nn.Module, keys: Itera
 
 def _complete_ties(state: dict[str, Any], model: nn.Module) -> None:
     """Safetensors stores a shared tensor under only one of its names."""
+    # First by module, since the model may lack the tensor so far, as a raw layer lacks the centred one's key.
+    aliases: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        aliases.setdefault(module, []).append(f"{name}.")
+    for prefixes in aliases.values():
+        for source, target in itertools.permutations(prefixes, 2):
+            for key in [key for key in state if key.startswith(source)]:
+                state.setdefault(target + key.removeprefix(source), state[key])
     tensors = {
         key: value for key, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)
     }

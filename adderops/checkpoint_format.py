@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from adderops.layers.adder import AdderLayer
+from adderops.checkpoint_kinds import has_adder_layers
 
 FORMAT_KEY = "adderops_format"
 # Every released version stays readable. tests/fixtures holds a checkpoint of each.
@@ -34,10 +34,10 @@ def upgraded(content: Any) -> Any:
 
 
 def check_layer_kind(content: Any, model: nn.Module, path: str) -> None:
-    """An adder network and its conv twin have the same keys and shapes, so nothing else tells them apart."""
+    """An adder network and its conv twin have the same keys and shapes, but the trainer records the kind."""
     if not is_ours(content):
         return
-    has_adders = any(isinstance(module, AdderLayer) for module in model.modules())
+    has_adders = has_adder_layers(model)
     if has_adders != (content["layer"] == "adder"):
         raise RuntimeError(
             f"{path} holds the weights of {content['layer']} layers, but the model has "

@@ -89,6 +89,28 @@ def test_shared_weights_through_safetensors(tmp_path):
     assert_close(model.state_dict(), source.state_dict())
 
 
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_shared_layer_keeps_its_form_through_safetensors(tmp_path, saved, built):
+    source, model = (nn.Sequential(*[AdderLinear(2, 2, centred=form)] * 2) for form in (saved, built))
+    save_model(source, tmp_path / "file")
+    load_checkpoint(model, tmp_path / "file")
+    assert model[0].centred == saved
+    assert_close(model(torch.ones(1, 2)), source(torch.ones(1, 2)))
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_a_failed_load_restores_the_forms(tmp_path, built):
+    model = nn.Sequential(AdderLinear(2, 2, centred=built))
+    before = copy.deepcopy(model.state_dict())
+    source = nn.Sequential(AdderLinear(2, 2, centred=not built), nn.Linear(2, 2))
+    torch.save(source.state_dict(), tmp_path / "file")
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        load_checkpoint(model, tmp_path / "file")
+    assert model[0].centred == built
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def assert_fails_and_changes_nothing(path, error, message):
     model = network()
     before, parameters = copy.deepcopy(model.state_dict()), list(model.parameters())

@@ -124,12 +124,12 @@ def _range(survey: Survey, scaling: Scaling) -> Range | None:
             )
     if scaling.pixel_range is not None:
         return scaling.pixel_range[0], scaling.pixel_range[1]
-    if trained and trained.range and not trained.has_8_bit and survey.has_8_bit:  # noqa: SIM102
-        if trained.range not in (_UNIT, _BYTE, _WORD):
-            raise ValueError(
-                f"{source} has 8-bit images, but the training pixels run {_span(trained.range)}, and it is "
-                "unknown how those map to 8 bits. Save both alike, or pass --pixel-range BLACK WHITE"
-            )
+    only_wide = trained.range if trained and not trained.has_8_bit else None
+    if survey.has_8_bit and only_wide and only_wide not in (_UNIT, _BYTE, _WORD):
+        raise ValueError(
+            f"{source} has 8-bit images, but the training pixels run {_span(only_wide)}, and it is unknown "
+            "how those map to 8 bits. Save both alike, or pass --pixel-range BLACK WHITE"
+        )
     if not extents:
         return None
     if trained is None:
@@ -221,9 +221,9 @@ def _background(survey: Survey, scale: PixelScale, trained: PixelScale | None) -
     found = np.reshape(survey.map(contrasts, survey.transparent), (-1, len(candidates), 2))
     faint, lost = found[..., 0] < _FAINT, found[..., 1] < _LOST
     best = min(range(len(candidates)), key=lambda index: (lost[:, index].sum(), faint[:, index].sum()))
-    if lost[:, best].any():
+    if vanishing := np.flatnonzero(lost[:, best]).tolist():
         raise ValueError(
-            f"{survey.source}: the transparent image {survey.transparent[lost[:, best].argmax()]} would "
+            f"{survey.source}: the transparent image {survey.transparent[vanishing[0]]} would "
             f"vanish on the training set's background, grey level {candidates[best]}. "
             "Choose one from 0 to 255 with --background"
         )
