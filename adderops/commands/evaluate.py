@@ -48,7 +48,9 @@ def _run(options: argparse.Namespace) -> None:
     )
     name, arguments = about["model_name"], about["model_options"]
     size = catalogue.image_size(name, options.image_size or about.get("image_size"))
-    outline = limits.outline(name, about["layer"], arguments)
+    # The meta device takes seconds to start, and a checkpoint's own sizes have run before.
+    is_resized = options.model_options or options.image_size
+    outline = limits.outline(name, about["layer"], arguments) if is_resized else None
     model = catalogue.create(name, about["layer"], **arguments)
     try:
         checkpoint.load_checkpoint(model, path)
@@ -63,8 +65,9 @@ def _run(options: argparse.Namespace) -> None:
     images = datasets.for_testing(data, options.downloads, about["scaling"])
     arguments = catalogue.entry(name).defaults | arguments
     channels = arguments.get("in_channels", 3)
-    batch = min(options.batch_size, len(images.labels)), channels, size
-    limits.check_memory(outline, batch, device, training=False)
+    if outline is not None:
+        batch = min(options.batch_size, len(images.labels)), channels, size
+        limits.check_memory(outline, batch, device, training=False)
     classes = about.get("classes") or [str(index) for index in range(arguments["num_classes"])]
     if "classes" not in about and images.labels.dtype.kind == "U":
         classes = labelling.class_names(images)
