@@ -1,12 +1,19 @@
-"""Copying a model and replacing its modules, for `accelerate` and `fuse`."""
+"""Copying a model and replacing its modules, for `convert`, `accelerate` and `fuse`."""
 
 import copy
+import functools
+from collections import deque
 from collections.abc import Callable, Sequence
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
 
 from torch import Tensor, nn
 
 # Given a module and its qualified name, returns its replacement, or None to pass. It may change the module.
 Rule = Callable[[str, nn.Module], nn.Module | None]
+
+# Deep copies share these with their source, or they hold no modules.
+_LEAVES = (type, ModuleType, FunctionType, Tensor, str, bytes, int, float, type(None))
 
 
 def copy_model(model: nn.Module) -> nn.Module:
@@ -23,7 +30,10 @@ def copy_model(model: nn.Module) -> nn.Module:
 
 
 def rewrite(model: nn.Module, rules: Sequence[Rule]) -> nn.Module:
-    """Offers each module to the rules in order, parents first. A shared module stays shared."""
+    """Offers each module to the rules in order, parents first. A shared module stays shared.
+
+    Plain containers, helper objects, bound methods and partials that held a module get its replacement too.
+    """
     done: dict[nn.Module, nn.Module] = {}
 
     def visit(name: str, module: nn.Module) -> nn.Module:
@@ -35,4 +45,83 @@ def rewrite(model: nn.Module, rules: Sequence[Rule]) -> nn.Module:
                     replacement._modules[key] = visit(f"{name}.{key}" if name else key, child)
         return done[module]
 
-    return visit("", model)
+    model = visit("", model)
+    if any(old is not new for old, new in done.items()):
+        redirect(model, lambda _, module: done.get(module, module))
+    return model
+
+
+def held_modules(model: nn.Module) -> dict[nn.Module, str]:
+    """Every module that the model holds, with its name, which for an unregistered one is like `convs[0]`."""
+    names = {module: name for name, module in model.named_modules()}
+
+    def note(name: str, module: nn.Module) -> nn.Module:
+        names.setdefault(module, name)
+        return module
+
+    redirect(model, note)
+    return names
+
+
+def redirect(model: nn.Module, target: Callable[[str, nn.Module], nn.Module]) -> None:
+    """Points each reference to a module, anywhere inside the model, at `target(name, module)`.
+
+    Functions are not entered: a copy shares them with its source.
+    """
+    seen: dict[int, tuple[Any, Any]] = {}  # holds the originals too, so that no id is used twice
+
+    def visit(name: str, value: Any) -> Any:
+        if isinstance(value, _LEAVES):
+            return value
+        if id(value) not in seen:
+            result = target(name, value) if isinstance(value, nn.Module) else value
+            seen[id(value)] = value, result
+            seen[id(value)] = value, with_contents(name, result)
+            attributes(name, seen[id(value)][1])
+        return seen[id(value)][1]
+
+    def with_contents(name: str, value: Any) -> Any:
+        if isinstance(value, MethodType):
+            owner, method = visit(name, value.__self__), getattr(value, "__name__", "")
+            is_inherited = getattr(type(value.__self__), method, None) is value.__func__
+            if owner is not value.__self__ and isinstance(owner, nn.Module) and is_inherited:
+                return getattr(owner, method, value)
+            return value if owner is value.__self__ else MethodType(value.__func__, owner)
+        if isinstance(value, functools.partial):
+            function, args = visit(name, value.func), visit(name, value.args)
+            visit(name, value.keywords)
+            if function is not value.func or args is not value.args:
+                value.__setstate__((function, args, value.keywords, vars(value)))  # type: ignore[attr-defined]
+        elif isinstance(value, dict):
+            items = [(visit(name, key), visit(f"{name}[{key!r}]", each)) for key, each in value.items()]
+            if _differ([key for key, _ in items], value) or _differ([v for _, v in items], value.values()):
+                value.clear()
+                for key, each in items:
+                    value[key] = each
+        elif isinstance(value, list | deque | set | tuple | frozenset):
+            members = [visit(f"{name}[{index}]", each) for index, each in enumerate(value)]
+            if _differ(members, value):
+                if isinstance(value, tuple | frozenset):
+                    return getattr(value, "_make", type(value))(members)
+                value.clear()
+                (value.update if isinstance(value, set) else value.extend)(members)
+        return value
+
+    def attributes(name: str, value: Any) -> None:
+        prefix = name and f"{name}."
+        own = {} if isinstance(value, MethodType) else getattr(value, "__dict__", {})
+        for namespace in (value._modules, own) if isinstance(value, nn.Module) else (own,):
+            for key, each in list(namespace.items()):
+                if (new := visit(f"{prefix}{key}", each)) is not each:
+                    namespace[key] = new
+        for kind in type(value).__mro__:
+            for key, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+                each = getattr(value, key, None) if isinstance(slot, MemberDescriptorType) else None
+                if (new := visit(prefix + key, each)) is not each:
+                    slot.__set__(value, new)
+
+    visit("", model)
+
+
+def _differ(new: Sequence[Any], old: Any) -> bool:
+    return any(a is not b for a, b in zip(new, old, strict=True))
