@@ -1,15 +1,14 @@
-"""How a model uses its layers: in which order, and whether a norm follows. Found by symbolic tracing.
+"""What torch.fx can prove of a model's layers: in which order they run, and whether a norm follows.
 
 A module that cannot be traced is looked into child by child. Nothing is then known to follow those children.
+These answers decide where norms are added, and so the keys of saved states: they must not change.
 """
 
 import inspect
-import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _NormBase
 
@@ -17,11 +16,11 @@ from adderops.layers.adder import AdderLayer
 from adderops.rewriting import copy_model
 
 LAYERS = (nn.Conv1d, nn.Conv2d, nn.Linear, AdderLayer)
-_NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm)
+NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm)
 # These hand an offset on unchanged, so a norm after them does as well.
 _TRANSPARENT = (nn.Identity, nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d)
 # These compute with their layers' weights, on paths that tracing does not show.
-_SEALED = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+SEALED = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
 class _Tracer(fx.Tracer):
@@ -31,7 +30,7 @@ class _Tracer(fx.Tracer):
         self.culprit: nn.Module | None = None
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        known = isinstance(m, LAYERS + _NORMS) or type(m) in self.opaque
+        known = isinstance(m, LAYERS + NORMS) or type(m) in self.opaque
         return known or super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -48,7 +47,6 @@ class Dataflow:
     def __init__(self, model: nn.Module) -> None:
         self.normalised: dict[str, bool] = {}  # for the layers that are called, in the order of first use
         self.read: set[str] = set()  # modules whose parameters are used from outside
-        self.closing: dict[str, str] = {}  # for a layer that ends a residual branch, the norm after it
         scratch = copy_model(model).train()  # tracing leaves proxies and constants on modules
         self._names = {module: name for name, module in scratch.named_modules()}
         self._opaque: set[type[nn.Module]] = set()
@@ -58,7 +56,7 @@ class Dataflow:
         if isinstance(module, LAYERS):
             name = self._names[module]
             self.normalised[name] = self.normalised.get(name, True) and normalised
-        elif isinstance(module, _SEALED):
+        elif isinstance(module, SEALED):
             self.read.update(self._names[each] for each in module.modules())
         elif any(isinstance(each, LAYERS) for each in module.modules()):
             graph = self._trace(module)
@@ -69,8 +67,6 @@ class Dataflow:
             for node in graph.nodes:
                 if node.op == "call_module":
                     self._visit(module.get_submodule(node.target), _meets_a_norm(module, node))
-                    if norm := _closing_norm(module, node):
-                        self.closing[self._names[module.get_submodule(node.target)]] = self._names[norm]
                 elif node.op == "get_attr":
                     self.read.add(self._names[module.get_submodule(node.target.rpartition(".")[0])])
 
@@ -96,31 +92,6 @@ def _defaults(module: nn.Module) -> dict[str, Any]:
 def _meets_a_norm(root: nn.Module, node: fx.Node) -> bool:
     def normalises(user: Any) -> bool:
         module = root.get_submodule(user.target) if user.op == "call_module" else None
-        return isinstance(module, _NORMS) or (isinstance(module, _TRANSPARENT) and _meets_a_norm(root, user))
+        return isinstance(module, NORMS) or (isinstance(module, _TRANSPARENT) and _meets_a_norm(root, user))
 
     return bool(node.users) and all(map(normalises, node.users))
-
-
-def _closing_norm(root: nn.Module, node: fx.Node) -> nn.Module | None:
-    """The norm in `x + norm(node)`, where `node` is computed from `x`, if that norm has no other use."""
-    if len(node.users) != 1:
-        return None
-    (user,) = node.users
-    if user.op != "call_module" or len(user.users) != 1:
-        return None
-    norm, (total,) = root.get_submodule(str(user.target)), user.users
-    if not isinstance(norm, _NORMS) or total.target not in (operator.add, operator.iadd, torch.add):
-        return None
-    if len(node.graph.find_nodes(op="call_module", target=user.target)) > 1:
-        return None
-    ancestors = {node}
-    for each in reversed(node.graph.nodes):
-        if each in ancestors:
-            ancestors.update(each.all_input_nodes)
-    return None if ancestors.isdisjoint(_source(root, each) for each in total.all_input_nodes) else norm
-
-
-def _source(root: nn.Module, node: Any) -> fx.Node:
-    while node.op == "call_module" and isinstance(root.get_submodule(node.target), nn.Identity):
-        node = node.all_input_nodes[0]
-    return node

@@ -1,0 +1,21 @@
+"""The table in which `convert` says what it did."""
+
+from collections.abc import Mapping, Sequence
+
+# A line then fits a terminal of 110 columns, unless a single name is longer.
+_NAMES_WIDTH = 56
+
+
+def table(converted: int, total: int, rows: Mapping[str, Sequence[str]]) -> str:
+    """Each row that has names gets a line: their number, what became of them, and the first few."""
+    rows = {what: names for what, names in rows.items() if names}
+    width = max(map(len, rows), default=0)
+    lines = [f"{len(names):>5}  {what:<{width}}  {_first_few(names)}" for what, names in rows.items()]
+    return "\n".join([f"convert: {converted} of {total} layers are now adder layers", *lines])
+
+
+def _first_few(names: Sequence[str]) -> str:
+    shown = [name or "(the model)" for name in names[:_NAMES_WIDTH]]
+    while len(shown) > 1 and len(", ".join(shown)) > _NAMES_WIDTH:
+        shown.pop()
+    return ", ".join(shown + ["..."] * (len(shown) < len(names)))

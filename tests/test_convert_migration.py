@@ -1,0 +1,139 @@
+"""States and models that adderops 0.2.0 saved from `convert`. convert_models.py wrote the fixtures."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import adderops
+
+pytest.importorskip("timm")
+safetensors = pytest.importorskip("safetensors.torch")
+
+from convert_models import INPUT, MODELS, STAGES  # noqa: E402
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SAVED = torch.load(FIXTURES / "converted_0.2.0_states.pt")
+CHANGED = [name for name in MODELS if name != "unchanged"]
+
+every_model = pytest.mark.parametrize("name", MODELS)
+every_stage = pytest.mark.parametrize("stage", STAGES)
+
+
+def fresh(name, stage="converted", **options):
+    model = adderops.convert(MODELS[name](), report=None, zero_init_residual=False, **options)
+    return STAGES[stage](model.eval())
+
+
+def assert_old_results(model, name, stage="converted"):
+    assert_close(model(INPUT), SAVED[name, stage][1], atol=1e-4, rtol=1e-4)
+
+
+@every_model
+@every_stage
+def test_old_states_load_and_are_saved_again(name, stage):
+    state, model = SAVED[name, stage][0], fresh(name, stage)
+    keys = list(state)
+    model.load_state_dict(state)
+    assert list(state) == keys
+    assert model.state_dict().keys() == state.keys()
+    again = fresh(name, stage)
+    again.load_state_dict(model.state_dict())
+    for each in (model, again, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_old_results(each, name, stage)
+
+
+@every_model
+@every_stage
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_migrated_model_takes_a_new_state(name, stage, centred):
+    new, model = fresh(name, stage, centred=centred), pickle.loads(pickle.dumps(fresh(name, stage)))
+    model.load_state_dict(SAVED[name, stage][0])
+    model.load_state_dict(new.state_dict())
+    assert_close(model(INPUT), new(INPUT))
+
+
+@every_model
+@every_stage
+def test_files_load(name, stage, tmp_path):
+    state = SAVED[name, stage][0]
+    torch.save(state, tmp_path / "torch")
+    # As `safetensors.torch.save_model` does, a shared tensor is stored once.
+    safetensors.save_file(
+        {key: each.contiguous() for key, each in state.items() if not key.startswith("alias")},
+        tmp_path / "safe",
+    )
+    for file in ("torch", "safe"):
+        adderops.load_checkpoint(model := fresh(name, stage), tmp_path / file)
+        assert_old_results(model, name, stage)
+
+
+@every_model
+def test_a_fused_model_loads_an_old_unfused_state(name):
+    model = fresh(name, "fused")
+    model.load_state_dict(SAVED[name, "converted"][0])
+    assert_old_results(model, name)
+
+
+@every_model
+def test_a_migrated_model_fuses_and_trains(name):
+    model = fresh(name).double()
+    before = list(model.parameters())
+    model.load_state_dict(SAVED[name, "converted"][0])
+    assert {each for each in before if each.dim() > 1} <= set(model.parameters())
+    assert {each.dtype for each in model.parameters()} == {torch.float64}
+    assert_old_results(adderops.fuse(model.float()), name)
+    model.train()(INPUT).square().sum().backward()
+    assert all(each.grad is not None for each in model.parameters())
+
+
+@every_model
+def test_a_wrapped_or_meta_model_migrates(name):
+    with torch.device("meta"):
+        model = nn.Sequential(fresh(name))
+    state = copy.deepcopy(SAVED[name, "converted"][0])
+    model.load_state_dict({f"0.{key}": each for key, each in state.items()}, assign=True)
+    assert_old_results(model, name)
+
+
+@pytest.mark.parametrize("name", ["Detector", "LinearHeads", "decoder"])
+@every_stage
+@pytest.mark.parametrize("fault", ["missing", "unexpected", "shape"])
+def test_a_failed_load_changes_nothing(name, stage, fault):
+    state, model = dict(SAVED[name, stage][0]), fresh(name, stage)
+    first = next(iter(state))
+    if fault == "missing":
+        del state[first]
+    else:
+        state["extra" if fault == "unexpected" else first] = torch.zeros(7)
+    modules, before = list(model.modules()), copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match=r"convert builds in 0\.2\.0.*Nothing was loaded"):
+        model.load_state_dict(state)
+    assert list(model.modules()) == modules
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", CHANGED)
+def test_a_partial_state_of_today_migrates_nothing(name):
+    model = fresh(name)
+    modules, keys = list(model.modules()), list(model.state_dict())
+    for part in (keys[1:3], keys[:-1]):
+        model.load_state_dict({key: fresh(name).state_dict()[key] for key in part}, strict=False)
+        assert list(model.modules()) == modules
+
+
+def test_a_model_with_a_new_head_loads_its_own_state():
+    model = fresh("LinearHeads")
+    model.heads[0] = nn.Sequential(nn.Dropout(), nn.Linear(3, 5))
+    model.load_state_dict(model.state_dict())
+    assert isinstance(model.heads[0][0], nn.Dropout)
+
+
+@every_stage
+def test_a_whole_pickled_model_opens(stage):
+    model = torch.load(FIXTURES / "converted_0.2.0_model.pt", weights_only=False)
+    assert_old_results(STAGES[stage](model), "unchanged", stage)
