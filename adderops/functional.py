@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adderops.ops import adder_conv, lowering, repeats
+from adderops.ops import adder_conv, adder_output, lowering, repeats
 from adderops.ops import centred as centred_conv
 from adderops.ops.arguments import Size
 
@@ -93,16 +93,19 @@ def _call(
     centred: bool,
     modes: tuple[str, str],
 ) -> Tensor:
+    input, weight, bias = adder_output.plain(tensors[0]), *tensors[1:]
     if not centred:
-        return repeats.call(lower, tensors, (*geometry, adder_conv.forward, *modes))
+        output = repeats.call(lower, (input, weight, bias), (*geometry, adder_conv.forward, *modes))
+        return adder_output.wrap(output, (weight,))
     # The sums are float32 at least, and only the centred result is rounded.
-    input, weight, bias = tensors
     output = repeats.call(
         lower, (input, _widened(weight), _widened(bias)), (*geometry, centred_conv.forward, *modes)
     )
     if output.dtype == torch.float32 and lowering.is_autocast(output):
-        return output.to(torch.get_autocast_dtype(output.device.type))
-    return output.to(input.dtype) if input.dtype == weight.dtype != output.dtype else output
+        output = output.to(torch.get_autocast_dtype(output.device.type))
+    elif input.dtype == weight.dtype != output.dtype:
+        output = output.to(input.dtype)
+    return adder_output.wrap(output)
 
 
 def _widened(parameter: Any) -> Any:

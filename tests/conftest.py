@@ -61,6 +61,14 @@ def cifar10(data):
     return first
 
 
+@pytest.fixture(scope="session")
+def mnist(data):
+    """MNIST's 10,000 test images, normalised and at 14x14, and their labels."""
+    with np.load(data / "mnist_test.npz") as file:
+        images, labels = torch.tensor(file["images"]), torch.tensor(file["labels"]).long()
+    return torch.nn.functional.avg_pool2d((images[:, None] / 255 - 0.13) / 0.31, 2), labels
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     """Many tests of every backend are in float64, which the `cuda` backend refuses."""

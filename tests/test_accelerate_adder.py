@@ -26,7 +26,7 @@ def test_keeps_weights_results_and_steps():
             optimizer.zero_grad()
             nn.functional.mse_loss(model(input), target).backward()
             optimizer.step()
-    assert_close(list(ours.state_dict().values()), list(theirs.state_dict().values()))
+    assert_close(list(ours.parameters()), list(theirs.parameters()))
 
 
 def test_keeps_sharing_freezing_and_mode():

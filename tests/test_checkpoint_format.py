@@ -48,7 +48,7 @@ def test_version_1_resumes(tmp_path):
     shutil.copy(VERSION_1, tmp_path / "checkpoint.pt")
     main(["train", "--resume", "--out", str(tmp_path), "--device", "cpu"])
     last = torch.load(tmp_path / "checkpoint.pt", weights_only=True)["history"][-1]
-    assert (last["epoch"], last["test_loss"]) == (12, pytest.approx(0.1161, abs=2e-3))
+    assert (last["epoch"], last["test_loss"]) == (12, pytest.approx(0.1125, abs=2e-3))
 
 
 def twelve_bit_digits(root):

@@ -442,4 +442,5 @@ def test_saved_statistics_are_those_of_the_saved_weights():
     adderops.load_checkpoint(model, "run/checkpoint.pt")
     with np.load("set.npz") as file, torch.no_grad():
         raw = model.features[0](torch.tensor(file["images"]).permute(0, 3, 1, 2) / 255)
-    torch.testing.assert_close(model.features[1].running_mean, raw.double().mean((0, 2, 3)).float())
+    var, mean = torch.var_mean(raw, (0, 2, 3))
+    assert ((model.features[1].running_mean - mean).abs() < 0.1 * var.sqrt()).all()

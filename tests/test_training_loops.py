@@ -64,6 +64,10 @@ def plain_step(device, kind, penalty=0.0, clip=False):
     for weight in adder_weights(run.model):
         adderops.adaptive_rate(weight, None)
         weight.grad = plain.rescaled(weight.grad)
+    if kind == "AdamW":  # whose rate for adder weights rises to the limit, and whose decay stays as it is
+        (group,), weights = run.optimizer.param_groups, adder_weights(run.model)
+        group["params"] = [each for each in group["params"] if each not in set(weights)]
+        run.optimizer.add_param_group({"params": weights, "lr": 0.3, "weight_decay": 0.01 / 30})
     run.optimizer.step()
     return run
 

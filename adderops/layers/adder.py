@@ -11,7 +11,7 @@ from adderops import functional
 from adderops.adaptive import check_eta
 from adderops.backends.interface import ConvGeometry
 from adderops.layers.form import AdderModule
-from adderops.ops import layout
+from adderops.ops import adder_output, layout
 from adderops.ops.arguments import Size, integer, padding_per_side, per_axis, sign_gradients
 from adderops.ops.conv_shapes import check_geometry
 
@@ -211,6 +211,7 @@ def _count(name: str, value: int, groups: int = 1) -> int:
 
 @torch.fx.wrap
 def pad_sides(input: Tensor, sides: Sequence[int], mode: str) -> Tensor:
+    input = adder_output.plain(input)
     if len(sides) == 2:
         return F.pad(input, sides, mode)
     top, left, bottom, right = sides

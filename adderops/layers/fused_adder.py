@@ -13,7 +13,7 @@ from adderops.backends.interface import ConvGeometry
 from adderops.backends.reference.ghost import ACTIVATE
 from adderops.layers.adder import pad_sides
 from adderops.layers.form import AdderModule
-from adderops.ops import centred, fused_adder_conv
+from adderops.ops import adder_output, centred, fused_adder_conv
 from adderops.ops.adder_conv import HALF
 from adderops.ops.arguments import sign_gradients
 from adderops.ops.dispatch import is_plain
@@ -93,6 +93,7 @@ class FusedAdder(AdderModule):
     def forward(self, input: Tensor, residual: Any = None) -> Tensor:
         if not isinstance(input, Tensor):
             return _as_leaf(self, input, residual)
+        input, residual = adder_output.plain(input), adder_output.plain(residual)
         if input.dtype != self.dtype and input.dtype in HALF:  # as under autocast
             input = input.to(self.dtype)
         if (repeats := self._repeats_for(input, residual)) is not None:
@@ -288,7 +289,7 @@ class MergedAdder(nn.Module):
                 "This layer has no BatchNorm, or was called apart from the BatchNorm, by code that fuse "
                 "could not trace or with other arguments. Keep the model in float32 and use torch.autocast"
             )
-        return self.fused0.unmerged(input).to(self.fused0.dtype)
+        return adder_output.wrap(self.fused0.unmerged(input).to(self.fused0.dtype))
 
 
 class LoneAdder(MergedAdder):
@@ -302,7 +303,9 @@ class LoneAdder(MergedAdder):
     def forward(self, input: Tensor) -> Tensor:
         layer: Any = self._modules["fused0"]
         batched = isinstance(input, Tensor) and (input.dim() == layer.axes + 2 or not layer.axes)
-        return layer(input) if batched and layer.dtype not in HALF else super().forward(input)
+        return (
+            adder_output.wrap(layer(input)) if batched and layer.dtype not in HALF else super().forward(input)
+        )
 
 
 def _as_leaf(module: nn.Module, input: Any, residual: Any) -> Any:

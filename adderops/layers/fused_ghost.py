@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from adderops import backends
 from adderops.backends.ghost_program import parse
-from adderops.layers import fusible, stages
+from adderops.layers import stages
+from adderops.ops.dispatch import operators_allowed
 from adderops.ops.ghost_call import PRECISION
 from adderops.ops.ghost_program import call_program, compose, ghost_program, views
 
@@ -31,7 +32,7 @@ class FusedGhost(nn.Module):
             return stages.add(ghost_program(x, self.dense, self.fine, self.program, None), residual)
         if torch.is_autocast_enabled(x.device.type) and x.dtype == torch.float32:
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        if fusible.operators_allowed():
+        if operators_allowed():
             y = call_program(x, self.dense, self.fine, self.program, backends.chosen())
         else:
             program = parse(self.program)

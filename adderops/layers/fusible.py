@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
 from adderops import backends
 from adderops.backends.ghost_interface import KERNEL_SIZES, STRIDES
 from adderops.ops.dispatch import is_plain as is_plain_call
+from adderops.ops.dispatch import operators_allowed
 from adderops.ops.ghost_call import PRECISION
 
 _ACTIVATIONS = {
@@ -29,16 +29,6 @@ STANDS_FOR: dict[type, type] = {}
 
 # They fit in L2, which our product relies on.
 _NARROW_WEIGHTS = 1 << 18
-
-
-def operators_allowed() -> bool:
-    """False under the transforms and exporters that need torch's own operators."""
-    return not (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
-        or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
-    )
 
 
 def takes(input: Any) -> bool:

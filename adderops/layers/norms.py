@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from adderops.layers import fusible, stages
 from adderops.layers.adder import AdderLayer
+from adderops.ops.norms import as_maps
 
 
 class _Stable(_BatchNorm):
@@ -21,7 +22,7 @@ class _Stable(_BatchNorm):
         if not self.training and self.running_mean is not None:
             return super().forward(input)
         self._check_input_dim(input)
-        maps = _as_maps(input)
+        maps = as_maps(input)
         if not fusible.takes(maps):
             return super().forward(input.contiguous())  # which torch sums in float64
         output = stages.fused(maps, self, None, None, "identity", maps.shape[1], None)
@@ -45,12 +46,6 @@ class StableBatchNorm1d(_Stable, nn.BatchNorm1d):
 
 _STABLE: dict[type, type] = {nn.BatchNorm1d: StableBatchNorm1d, nn.BatchNorm2d: StableBatchNorm2d}
 fusible.STANDS_FOR.update({ours: theirs for theirs, ours in _STABLE.items()})
-
-
-def _as_maps(input: Tensor) -> Tensor:
-    if input.dim() == 2:
-        return input[:, None, None].permute(0, 3, 1, 2)  # channels-last, to vectorise over features
-    return input.unsqueeze(2) if input.dim() == 3 else input
 
 
 def stabilise(model: nn.Module) -> nn.Module:

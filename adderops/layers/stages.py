@@ -8,13 +8,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from adderops import backends
 from adderops.layers import fusible
+from adderops.ops import adder_output, running_statistics
 from adderops.ops.bilinear import DTYPES
 from adderops.ops.ghost import call_ghost
-from adderops.ops.ghost_call import PRECISION, convolved_dtype
+from adderops.ops.ghost_call import NO_NORM, PRECISION, convolved_dtype
 from adderops.ops.ghost_module import call_module
 from adderops.ops.pointwise import channel_scale, covers, gated, pointwise
 
-_NO_NORM = (None, None, None, None, 0.0, False)
 _AFFINE = ("weight", "bias")
 _STATE = (*_AFFINE, "running_mean", "running_var")
 # Our products are float32. With more input channels, a processor's 16-bit instructions save more than fusing.
@@ -116,6 +116,8 @@ def fused(
 
     `primary` is the weight of a convolution that comes before, if it `joins_operator`.
     """
+    offsets = adder_output.offsets_of(input) if primary is None else None
+    input, residual = adder_output.plain(input), adder_output.plain(residual)
     dtype = PRECISION[input.dtype]
     weight, stride = (None, 1) if conv is None else (_attribute(conv, "weight", dtype), conv.stride[0])
     inside = residual is not None and (residual.dtype, residual.shape) == (
@@ -137,9 +139,11 @@ def fused(
     output, mean1, var1, mean2, var2 = (
         call_ghost(*arguments) if primary is None else call_module(primary, *arguments)
     )
-    for norm, mean, var in ((first, mean1, var1), (second, mean2, var2)):
-        if _tracks(norm):
-            _update_running_statistics(norm, mean, var, output.numel() // channels)
+    size = output.numel() // channels
+    if _tracks(first):
+        _track(first, running_statistics.Batch(input, offsets, mean1, var1, size))
+    if _tracks(second):
+        _track(second, running_statistics.Batch(input, None, mean2, var2, size))
     return output if inside else add(output, residual)
 
 
@@ -154,7 +158,7 @@ def _attribute(module: nn.Module, name: str, dtype: torch.dtype | None = None) -
 
 def _norm_arguments(norm: Any, dtype: torch.dtype) -> tuple[Any, ...]:
     if not isinstance(norm, _BatchNorm):
-        return _NO_NORM
+        return NO_NORM
     tensors = [_attribute(norm, name, dtype) for name in (_AFFINE if norm.training else _STATE)]
     if norm.training:
         return *tensors, None, None, norm.eps, True
@@ -170,18 +174,14 @@ def _tracks(norm: Any) -> bool:
     )
 
 
-def _update_running_statistics(norm: Any, mean: Tensor, var: Tensor, count: int) -> None:
-    """As BatchNorm2d does, from the mean and biased variance of `count` values. Never waits for a GPU."""
+def _track(norm: Any, batch: running_statistics.Batch) -> None:
+    """Counts the batch, as BatchNorm2d does, and adds it to the running statistics."""
     counter, momentum = _attribute(norm, "num_batches_tracked"), norm.momentum
     if counter is not None:
         counter.add_(1)
-    if count == 0:
+    if batch.size == 0:
         return
     if momentum is None:
-        momentum = 0.0 if counter is None else counter.to(mean.dtype).reciprocal()
-    for name, value in (("running_mean", mean), ("running_var", var * (count / (count - 1)))):
-        running = _attribute(norm, name)
-        if running.dtype == value.dtype:
-            running.lerp_(value, momentum)
-        else:
-            running.copy_(running.to(value.dtype).lerp(value, momentum))
+        momentum = 0.0 if counter is None else counter.to(batch.mean.dtype).reciprocal()
+    running = _attribute(norm, "running_mean"), _attribute(norm, "running_var")
+    running_statistics.update(*running, batch, momentum)

@@ -195,6 +195,16 @@ class Operator:
             return self._function_of_one_level.apply((at_outer_levels, self.backward, options), *tensors)
 
 
+def operators_allowed() -> bool:
+    """False under the transforms and exporters that need torch's own operators."""
+    return not (
+        _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+        or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+    )
+
+
 def is_exporting_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 

@@ -33,6 +33,8 @@ PRECISION = {
     torch.bfloat16: torch.float32,
 }
 
+NO_NORM = (None, None, None, None, 0.0, False)
+
 # Sized to several large networks at several batch sizes.
 _MAX_SHAPES = 4096
 # Calls of one shape may differ in layout, dtype, device, autocast and what requires a gradient.

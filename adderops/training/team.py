@@ -59,5 +59,7 @@ def assembled(device: torch.device) -> Iterator[Team]:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield Team(device, dist.get_rank(), dist.get_world_size())
+        # A process that exits right after a collective aborts if gloo's thread is still freeing its tensors.
+        dist.barrier()
     finally:
         dist.destroy_process_group()

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.swa_utils import update_bn
 from tqdm import tqdm
 
 from adderops.checkpoint_format import FORMAT_KEY, FORMAT_VERSION
@@ -27,10 +26,6 @@ from adderops.training.scores import score
 from adderops.training.settings import Settings
 from adderops.training.step import Replayed, Step
 from adderops.training.team import Team
-
-# BatchNorm's running averages trail the weights, and raw adder outputs drift by many deviations meanwhile.
-# So each epoch ends by measuring them afresh, on about as many batches as a running average spans.
-_MEASURED_BATCHES = 16
 
 
 class Trainer:
@@ -175,8 +170,6 @@ class Trainer:
             self._take_step(*batch, move)
             advance()
         loss, top1 = (total / steps / team.size for total in team.total(self._step.totals))
-        sample = self.train.batches(order[ours][: _MEASURED_BATCHES * share], share)
-        update_bn((self._normalise(pixels) for pixels, _ in sample), self.model)
         # No loss has seen the last step's weights, so they are checked too.
         finite = torch.stack([value.isfinite().all() for value in self.model.state_dict().values()])
         if not math.isfinite(loss) or team.total((~finite).sum()[None])[0]:

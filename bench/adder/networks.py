@@ -13,7 +13,7 @@ from torch.fx.experimental.optimization import fuse as fold_norms
 
 import adderops
 from adderops import checkpoint, checkpoint_format
-from adderops.training import datasets, inputs, labelling
+from adderops.training import datasets, inputs, labelling, pixel_scale
 from bench.ghost_baselines import calibrated
 from bench.records import Row
 from bench.session import least
@@ -49,7 +49,12 @@ def networks(checkpoints: Sequence[Path], device: torch.device) -> Iterator[Netw
         if not checkpoint_format.is_ours(about) or about["layer"] != "adder":
             raise SystemExit(f"{path} is not an adder network from adderops train")
         data = about["settings"]["test_data"] or about["settings"]["data"]
-        batch = _images(data, inputs.Statistics(about["mean"], about["std"]), about["image_size"])
+        batch = _images(
+            data,
+            inputs.Statistics(about["mean"], about["std"]),
+            about["image_size"],
+            pixel_scale.of_run(about),
+        )
         create = partial(adderops.models.create, about["model_name"], **about["model_options"])
         yield _network(path.name, create, path, batch, device)
 
@@ -73,8 +78,10 @@ def best(row: Row, name: str) -> float:
     return least(row.time(each) for each in row.results if each.split()[0] == name)
 
 
-def _images(data: str, statistics: inputs.Statistics, size: int) -> tuple[Tensor, Tensor]:
-    found = datasets.for_testing(data, Path("data"))
+def _images(
+    data: str, statistics: inputs.Statistics, size: int, scaling: pixel_scale.Scaling = pixel_scale.AS_8_BIT
+) -> tuple[Tensor, Tensor]:
+    found = datasets.for_testing(data, Path("data"), scaling)
     indices = torch.arange(_IMAGES) % len(found.labels)
     labels = labelling.class_indices(found, labelling.class_names(found))[indices]
     return inputs.Normalise(statistics, torch.contiguous_format)(found.read(indices, size)), labels

@@ -1,15 +1,13 @@
-"""AdderNet's adaptive learning rate, applied just before every torch.optim step.
+"""Which parameters take the adaptive rate.
 
-Rescaling inside backward would erase GradScaler's factor and bend accumulation, clipping and DDP, so
-`.grad` stays raw. A parameter carries its eta as an attribute. Copying, loading, pruning and sharding all
-replace parameters and drop attributes, so every live layer marks its current ones again at each step.
+A parameter carries its eta as an attribute. Copying, loading, pruning and sharding all replace parameters and
+drop attributes, so the live layers mark their current ones again when an optimizer shows new parameters.
 """
 
 import itertools
 import math
 import numbers
 import weakref
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -17,11 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from adderops.ops.dispatch import is_exporting_onnx
 
-_MIN_NORM = 1e-12
 _LAYER_ETA, _USER_ETA = "_adderops_layer_eta", "_adderops_eta"
 
 # The weight, and what pruning, spectral_norm and weight_norm put in its place.
@@ -63,6 +59,11 @@ class AdaptiveRateModule(nn.Module):
         # A traced or exported module may keep a copy's parameters and drop its layers.
         super().__setstate__(state)
         self.mark_weight()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "eta" or (name == "weight" and name in self._parameters and "eta" in vars(self)):
+            self.mark_weight()
 
     def mark_weight(self) -> None:
         for module, name in self._weight_parameters():
@@ -130,82 +131,42 @@ def adaptive_rate(parameter: Tensor, eta: float | None) -> None:
         vars(parameter)["__deepcopy__"] = None
 
 
-def rescale_gradients(model: nn.Module) -> None:
-    """Apply the adaptive rate to the model's gradients now, for updates made without torch.optim."""
-    _rescale(model.parameters())
+def eta_of(parameter: Tensor) -> float | None:
+    attributes = vars(parameter)
+    eta = attributes.get(_USER_ETA, attributes.get(_LAYER_ETA))
+    check_eta(eta)
+    return eta
 
 
-def _marked(parameters: Iterable[Tensor]) -> list[tuple[Tensor, float]]:
-    """The parameters that take the rate, each once, with their etas."""
-    # A layer that is still being built, or whose constructor raised, has no eta.
-    layers = [layer for ref in _layers.valuerefs() if (layer := ref()) is not None and "eta" in vars(layer)]
+def is_marked(parameter: Tensor) -> bool:
+    """Whether it is an adder weight, with or without the rate."""
+    return _USER_ETA in vars(parameter) or _LAYER_ETA in vars(parameter)
+
+
+def _live_layers() -> list[AdaptiveRateModule]:
+    """A layer that is still being built, or whose constructor raised, has no eta."""
+    return [layer for ref in _layers.valuerefs() if (layer := ref()) is not None and "eta" in vars(layer)]
+
+
+def layer_weights() -> list[Tensor]:
+    """Those that take the rate, in any model."""
+    found = (getattr(module, name) for layer in _live_layers() for module, name in layer._weight_parameters())
+    return [weight for weight in dict.fromkeys(found) if eta_of(weight) is not None]
+
+
+def refresh(parameters: Iterable[Tensor]) -> None:
+    """Brings all marks up to date, and checks that the rate can reach these parameters."""
+    layers = _live_layers()
     for layer in layers:
         layer.mark_weight()
-    marked = {}
     for parameter in parameters:
-        attributes = vars(parameter)
-        eta = attributes.get(_USER_ETA, attributes.get(_LAYER_ETA))
-        if "_fsdp_flattened" in attributes and (eta is not None or _holds_a_layer(parameter, layers)):
+        if "_fsdp_flattened" in vars(parameter) and (eta_of(parameter) or _holds_a_layer(parameter, layers)):
             raise RuntimeError(
                 "FullyShardedDataParallel flattens adder weights, so they cannot take the adaptive rate. "
                 "Use torch.distributed.fsdp.fully_shard instead"
             )
-        if eta is not None:
-            check_eta(eta)
-            marked[id(parameter)] = parameter, eta
-    return list(marked.values())
 
 
 def _holds_a_layer(flat_parameter: Tensor, layers: Iterable[AdaptiveRateModule]) -> bool:
     owners: set[nn.Module] = getattr(flat_parameter, "_modules", set())
     return any(layer.eta is not None and not owners.isdisjoint(layer.modules()) for layer in layers)
-
-
-@torch._disable_dynamo  # torch.compiler.disable, without importing the compiler before it is needed
-@torch.no_grad()
-def _rescale(parameters: Iterable[Tensor], grad_scale: Tensor | None = None) -> None:
-    batches: defaultdict[tuple[Any, ...], list[tuple[Tensor, float]]] = defaultdict(list)
-    for parameter, eta in _marked(parameters):
-        if (grad := parameter.grad) is not None:
-            kind = grad.device, grad.dtype, getattr(grad, "device_mesh", None)
-            batches[kind].append((grad, eta * math.sqrt(grad.numel())))
-    for (device, dtype, mesh), batch in batches.items():
-        grads = [grad for grad, _ in batch]
-        wide = torch.promote_types(dtype, torch.float32)
-        if mesh is None:
-            norms = list(torch._foreach_norm(grads, 2, wide))
-        else:  # sharded: the norm is the whole gradient's
-            norms = [torch.linalg.vector_norm(grad.to(wide)).full_tensor() for grad in grads]
-            grads = [grad.to_local() for grad in grads]  # type: ignore[attr-defined]
-        if grad_scale is not None:
-            torch._foreach_div_(norms, grad_scale.to(device, non_blocking=True))
-        torch._foreach_clamp_min_(norms, _MIN_NORM)
-        torch._foreach_div_(norms, [target for _, target in batch])
-        torch._foreach_div_(grads, norms)
-
-
-def _before_step(
-    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    def rescale() -> None:
-        # GradScaler leaves a fused optimizer's gradients scaled, and hands it the factor.
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        _rescale(parameters, getattr(optimizer, "grad_scale", None))
-
-    positional = len(args) > 1  # args[0] is the optimizer
-    closure = args[1] if positional else kwargs.get("closure")
-    if not callable(closure):
-        rescale()
-        return None
-
-    def closure_then_rescale(*closure_args: Any, **closure_kwargs: Any) -> Any:
-        loss = closure(*closure_args, **closure_kwargs)
-        rescale()
-        return loss
-
-    if positional:
-        return (args[0], closure_then_rescale, *args[2:]), kwargs
-    return args, {**kwargs, "closure": closure_then_rescale}
-
-
-register_optimizer_step_pre_hook(_before_step)

@@ -1,0 +1,112 @@
+"""torch's norms for an adder layer's output, which lies far from zero and keeps moving.
+
+On the CPU, torch's batch and group norms sum channels-last and (N, C) input in plain float32, so their error
+grows with the offset and the size. Its instance and layer norms work on a contiguous copy, and are accurate.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from adderops import backends
+from adderops.ops import layout, running_statistics
+from adderops.ops.dispatch import operators_allowed
+from adderops.ops.ghost import call_ghost
+from adderops.ops.ghost_call import NO_NORM, PRECISION
+from adderops.ops.running_statistics import Batch, Offsets
+
+BY_NAME = ("batch_norm", "group_norm", "instance_norm", "batch_norm_gather_stats_with_counts")
+
+
+class Arguments(NamedTuple):
+    """Those of `torch.batch_norm` and `torch.instance_norm` after the input. F's functions reorder them."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+    cudnn_enabled: bool = True
+
+
+def call(
+    name: str, func: Callable[..., Any], offsets: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """`func(*args, **kwargs)`, for a function, or its aten operator, with a name in `BY_NAME`."""
+    input, *rest = args
+    if name == "group_norm":
+        return _group_norm(input, lambda input: func(input, *rest, **kwargs))
+    if name == "batch_norm_gather_stats_with_counts":
+        return _gather_statistics(func, offsets, *args)
+    keywords = {"training" if key == "use_input_stats" else key: value for key, value in kwargs.items()}
+    if func is F.batch_norm or func is F.instance_norm:
+        given = dict(
+            zip(("running_mean", "running_var", "weight", "bias", *Arguments._fields[4:]), rest, strict=False)
+        )
+        norm = Arguments(**{"training": func is F.instance_norm, **given, **keywords})
+    else:
+        norm = Arguments(*rest, **keywords)
+    fits = norm.running_mean is None or norm.running_mean.shape == input.shape[1:2]
+    if not (norm.training and input.numel() and fits and norm.eps > 0):  # nothing to measure, or an error
+        return func(*args, **kwargs)
+    if name == "batch_norm":
+        output, batch = _batch_norm(input, offsets, norm)
+    elif norm.running_mean is None:
+        return func(*args, **kwargs)
+    else:
+        output, batch = _instance_norm(input, offsets, norm)
+    if norm.running_mean is not None and norm.running_var is not None:
+        running_statistics.update(norm.running_mean, norm.running_var, batch, norm.momentum)
+    return output
+
+
+def as_maps(input: Tensor) -> Tensor:
+    if input.dim() == 2:
+        return (
+            input.unsqueeze(1).unsqueeze(1).permute(0, 3, 1, 2)
+        )  # channels-last, to vectorise over features
+    return input if input.dim() == 4 else input.contiguous().flatten(2).unsqueeze(2)
+
+
+def _batch_norm(input: Tensor, offsets: Offsets, norm: Arguments) -> tuple[Tensor, Batch]:
+    maps, wide = as_maps(input), PRECISION[input.dtype]
+    weight, bias = [each if each is None or each.dtype.itemsize > 2 else each.to(wide) for each in norm[:2]]
+    if operators_allowed():
+        first, options = (weight, bias, None, None, norm.eps, True), (maps.shape[1], 1, True, "identity")
+        output, mean, var, _, _ = call_ghost(maps, None, None, *first, *NO_NORM, *options, backends.chosen())
+    else:  # a shift changes neither the result nor its gradient
+        var, mean = torch.var_mean(maps.detach().to(wide), (0, 2, 3), correction=0)
+        output = F.batch_norm(maps - mean[:, None, None], None, None, weight, bias, True, 0, norm.eps).to(
+            input.dtype
+        )
+    batch = Batch(input, offsets, mean, var, input.numel() // input.shape[1])
+    return output if input.dim() == 4 else output.reshape(input.shape), batch
+
+
+def _instance_norm(input: Tensor, offsets: Offsets, norm: Arguments) -> tuple[Tensor, Batch]:
+    output = F.instance_norm(input, None, None, norm.weight, norm.bias, eps=norm.eps)
+    maps = input.detach().flatten(2).to(PRECISION[input.dtype])
+    var, mean = torch.var_mean(maps, 2, correction=0)
+    return output, Batch(input, offsets, mean.mean(0), var.mean(0), maps.shape[2])
+
+
+def _group_norm(input: Tensor, torchs: Callable[[Tensor], Tensor]) -> Tensor:
+    if not input.is_cpu or input.is_contiguous():
+        return torchs(input)
+    output = torchs(input.contiguous())
+    return output.contiguous(memory_format=layout.memory_format(input)) if input.dim() == 4 else output
+
+
+def _gather_statistics(func: Callable[..., Any], offsets: Offsets, input: Tensor, *args: Any) -> Any:
+    """SyncBatchNorm's step from each process's statistics to those of the whole batch."""
+    means, invstds, running_mean, running_var, momentum, eps, counts = args
+    mean, invstd = func(input, means, invstds, running_mean, running_var, 0.0, eps, counts)
+    if running_mean is not None:
+        batch = Batch(input, offsets, mean, (invstd**-2 - eps).clamp(min=0), counts.sum(dtype=mean.dtype))
+        running_statistics.update(running_mean, running_var, batch, momentum)
+    return mean, invstd
