@@ -429,6 +429,26 @@ def test_a_branch_with_an_added_norm_starts_at_zero_and_learns(end, is_zero):
     assert block.b[1].norm.weight.grad.all()
 
 
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda self, x: self.scale,
+        lambda self, x: self.scale.tanh() + 1e-6,
+        lambda self, x: self.gate(x).chunk(1, 1)[0],
+    ],
+    ids=["ReZero", "LayerScale", "adaLN-Zero"],
+)
+def test_a_branch_that_its_own_factor_starts_at_zero_learns(factor):
+    block = Net(lambda self, x: x + factor(self, x) * self.b(x), **linears("b gate"))
+    block.scale = nn.Parameter(torch.zeros(4))
+    for each in block.gate.parameters():
+        nn.init.zeros_(each)
+    block, x = convert(block, lambda name, _: name == "b")[0], torch.randn(8, 4)
+    assert_close(block(x), x, atol=1e-4, rtol=0)
+    block(x).square().sum().backward()
+    assert any(each.grad is not None and each.grad.abs().max() > 0.01 for each in block.parameters())
+
+
 def test_a_layer_that_also_runs_outside_a_branch_does_not_start_at_zero():
     model = Net(lambda self, x: self.b(x + self.b(x)), **linears("b"))
     assert convert(model, everything)[0].b[1].norm.weight.all()

@@ -12,7 +12,7 @@ from torch.nn.modules.conv import _ConvNd
 from adderops.conversion.dataflow import LAYERS, NORMS, SEALED
 from adderops.conversion.forms import ORDINARY_TYPES
 from adderops.conversion.norms import is_frozen_class
-from adderops.conversion.sketch import Node, Sketcher
+from adderops.conversion.sketch import Node, Sketcher, is_faint
 from adderops.rewriting import copy_model, held_modules, rewrite
 
 # Weighted layers that have no adder form.
@@ -23,7 +23,8 @@ _TRANSPARENT = {f"{pool}{axes}d" for pool in ("max_pool", "adaptive_avg_pool") f
 _KEEPING_ZERO = {
     *("mul", "div", "truediv", "neg", "dropout", "dropout1d", "dropout2d", "interpolate", "pixel_shuffle"),
     *("view", "view_as", "reshape", "permute", "transpose", "flatten", "unflatten", "squeeze", "unsqueeze"),
-    *("contiguous", "clone", "to", "getitem", "gelu", "silu", "mish", "tanh", "elu", "leaky_relu", "prelu"),
+    *("contiguous", "clone", "to", "getitem", "chunk", "split", "unbind"),
+    *("gelu", "silu", "mish", "tanh", "elu", "leaky_relu", "prelu"),
 }
 
 
@@ -90,13 +91,24 @@ class _Graph:
                         break
 
     def closing(self, node: Node) -> tuple[Node, Node | None] | None:
-        """The layer that ends a branch and its norm, if any, where a result of 0 makes the branch 0."""
+        """The layer that ends a branch and its norm, if any, where a result of 0 makes the branch 0.
+
+        None if another factor is 0 already, as in ReZero and adaLN-Zero: neither would get a gradient.
+        """
+        if node.op == "mul" and len(node.inputs) == 2:
+            pairs = (node.inputs, node.inputs[::-1])
+            return next(filter(None, (self.closing(a) for a, b in pairs if not self._is_zero(b))), None)
         if node.op in _KEEPING_ZERO:
-            factors = node.inputs if node.op == "mul" else node.inputs[:1]
-            return next(filter(None, map(self.closing, factors)), None)
+            return self.closing(node.inputs[0]) if node.inputs else None
         if node.op == "module" and _is_norm(node.module) and node.inputs and node.inputs[0] in self.calls:
             return node.inputs[0], node
         return (node, None) if node in self.calls else None
+
+    def _is_zero(self, node: Node) -> bool:
+        layer: Any = node.module
+        if node in self.calls:
+            return all(map(is_faint, layer.parameters()))
+        return node.op == "silenced" or (node.op in _KEEPING_ZERO and any(map(self._is_zero, node.inputs)))
 
     def reaching_result(self, idle: set[nn.Module | None]) -> set[Node]:
         """The nodes from which a value gets to the result without passing a weighted layer.

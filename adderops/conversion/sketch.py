@@ -33,12 +33,20 @@ _FACTORIES = re.compile(r"(new_)?(zeros|ones|empty|full|rand|randn|randint)(_lik
 _BLIND = re.compile(r"shape|size|n?dim|numel|stride|detach|data|arg(max|min|sort)|new_\w+|\w+_like")
 _WRITING = re.compile(r"[a-z]\w*_|__(set|setitem|iadd|isub|imul|itruediv)__")
 _FIRST_ONLY = ("to", "type_as", "view_as", "reshape_as", "expand_as")
+# Values below this count as 0. LayerScale starts at 1e-4 or less.
+_FAINT = 1e-3
 _PRODUCTS = re.compile(r"(bi)?linear|conv\w*|\w*mm|matmul|einsum|deform_conv2d")
 
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """`op` is a torch function's name, or else "input", "module", "weighted", "lost" or "result"."""
+    """`op` is a torch function's name, or one of these:
+
+    - "input" of the sketch, "module" for a call of a leaf, and "result" of any other module;
+    - "weighted" for a linear map or convolution that uses a parameter directly;
+    - "silenced" for a product with a known tensor that is 0, or nearly;
+    - "lost" for the result of a module that raised whatever was guessed.
+    """
 
     op: str
     inputs: list["Node"]
@@ -109,6 +117,11 @@ def _tensors(value: Any, depth: int = 6) -> Iterator[Tensor]:
 
 def _nodes(value: Any) -> list[Node]:
     return [each.node for each in _tensors(value) if isinstance(each, _Unknown)]
+
+
+def is_faint(tensor: Tensor) -> bool:
+    has_values = not tensor.is_meta and not nn.parameter.is_lazy(tensor)
+    return has_values and tensor.is_floating_point() and bool((tensor.abs() < _FAINT).all())
 
 
 class Sketcher(TorchFunctionMode):
@@ -185,6 +198,8 @@ class Sketcher(TorchFunctionMode):
             return _FIXED[op]
         if _PRODUCTS.fullmatch(op) and any(isinstance(t, nn.Parameter) or t.requires_grad for t in known):
             op = "weighted"
+        elif op == "mul" and any(map(is_faint, known)):
+            op = "silenced"
         result = self.value(op, [] if is_blind else inputs)
         if writes and args and isinstance(args[0], _Unknown):
             args[0].node = result.node
