@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import itertools
 import os
 import pickle
@@ -65,8 +66,7 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise ValueError("the model is on the meta device and cannot hold weights: call to_empty first")
     content = read(path)
     checkpoint_format.check_layer_kind(content, model, path)
-    state = _in_the_models_names(_unwrapped(content, path), model, current)
-    _complete_ties(state, model)
+    state = with_ties(_in_the_models_names(_unwrapped(content, path), model, current), model)
     with _undone_on_error(model):
         problem = None
         try:
@@ -185,18 +185,20 @@ def _in_the_models_names(state: Mapping[str, Any], model: nn.Module, keys: Itera
     return result
 
 
-def _complete_ties(state: dict[str, Any], model: nn.Module) -> None:
-    """Safetensors stores a shared tensor under only one of its names."""
+def with_ties(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """A copy with each shared tensor under all of its names. Safetensors stores only one."""
+    state = copy.copy(state)
     # First by module, since the model may lack the tensor so far, as a raw layer lacks the centred one's key.
     aliases: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         aliases.setdefault(module, []).append(f"{name}.")
-    for prefixes in aliases.values():
-        for source, target in itertools.permutations(prefixes, 2):
-            for key in [key for key in state if key.startswith(source)]:
-                state.setdefault(target + key.removeprefix(source), state[key])
+    for prefixes in (each for each in aliases.values() if len(each) > 1):
+        own = {key.removeprefix(p): state[key] for p in prefixes for key in state if key.startswith(p)}
+        for prefix, key in itertools.product(prefixes, own):
+            state.setdefault(prefix + key, own[key])
     tensors = {
         key: value for key, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)
     }
     stored = {id(tensor): state[key] for key, tensor in tensors.items() if key in state}
     state.update({key: stored[id(t)] for key, t in tensors.items() if key not in state and id(t) in stored})
+    return state

@@ -100,6 +100,18 @@ def test_a_wrapped_or_meta_model_migrates(name):
     assert_old_results(model, name)
 
 
+@every_model
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile])
+def test_a_model_that_was_converted_inside_a_wrapper_migrates(name, wrap, tmp_path):
+    model = adderops.convert(wrap(MODELS[name]()), report=None).eval()
+    [(prefix, inner)] = model.named_children()
+    torch.save(model.state_dict(), tmp_path / "new")
+    adderops.load_checkpoint(fresh(name), tmp_path / "new")
+    torch.save({f"{prefix}.{k}": each for k, each in SAVED[name, "converted"][0].items()}, tmp_path / "old")
+    adderops.load_checkpoint(model, tmp_path / "old")
+    assert_old_results(inner, name)
+
+
 @pytest.mark.parametrize("name", ["Detector", "LinearHeads", "decoder"])
 @every_stage
 @pytest.mark.parametrize("fault", ["missing", "unexpected", "shape"])

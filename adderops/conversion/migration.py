@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from adderops.checkpoint import with_ties
 from adderops.conversion import forms, norms
 from adderops.conversion.forms import Form
 from adderops.layers.norms import stabilise
@@ -30,6 +31,14 @@ def install(
     options: dict[str, Any],
 ) -> None:
     """`today` and `released` give the converted layers' forms. `frozen` has the norms that were thawed."""
+    # Inside any wrapper, so that all keys keep its prefix, and because a compiled model's copy drops hooks.
+    if isinstance(model, nn.DataParallel) or "_orig_mod" in model._modules:
+        [(key, inner)] = model.named_children()
+
+        def inside(by_name: Mapping[str, Any]) -> dict[str, Any]:
+            return {name.removeprefix(f"{key}."): each for name, each in by_name.items()}
+
+        return install(inner, inside(today), inside(released), inside(frozen), options)
     names = [name for name in {**today, **released} if today.get(name) != released.get(name)]
     layers = {name: (today.get(name, Form.ORDINARY), released.get(name, Form.ORDINARY)) for name in names}
     if layers or frozen:
@@ -65,7 +74,7 @@ class Migration:
         else:
             twin.switch(trial)
         try:
-            trial.load_state_dict(_with_ties(own, trial), assign=not is_fused)
+            trial.load_state_dict(with_ties(own, trial), assign=not is_fused)
         except RuntimeError as error:
             if not self._telling():
                 return  # with no other evidence, this is just a partial state
@@ -81,7 +90,7 @@ class Migration:
             own = trial.state_dict()
         else:
             self.switch(model)  # in place, so that the parameters stay those of any optimizer
-        state |= {prefix + key: value for key, value in _with_ties(own, model).items()}
+        state |= {prefix + key: value for key, value in with_ties(own, model).items()}
 
     def switch(self, model: nn.Module) -> None:
         """Gives the model its other structure, but for the modules that the user has replaced since."""
@@ -119,10 +128,3 @@ class Migration:
             return (MARK in state) != (MARK in current)
         stored = [name for name in self._telling() if has(state, name) and has(current, name)]
         return bool(stored) and all(has(state, f"{name}.1") != has(current, f"{name}.1") for name in stored)
-
-
-def _with_ties(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Safetensors stores a shared tensor under only one of its names."""
-    tensors = {key: id(value) for key, value in model.state_dict(keep_vars=True).items()}
-    stored = {tensor: state[key] for key, tensor in tensors.items() if key in state}
-    return {key: stored[tensor] for key, tensor in tensors.items() if tensor in stored} | state
