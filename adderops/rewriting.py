@@ -71,7 +71,7 @@ def redirect(model: nn.Module, target: Callable[[str, nn.Module], nn.Module]) ->
     seen: dict[int, tuple[Any, Any]] = {}  # holds the originals too, so that no id is used twice
 
     def visit(name: str, value: Any) -> Any:
-        if isinstance(value, _LEAVES):
+        if isinstance(value, _LEAVES) or _is_plain_data(value):
             return value
         if id(value) not in seen:
             result = target(name, value) if isinstance(value, nn.Module) else value
@@ -121,6 +121,14 @@ def redirect(model: nn.Module, target: Callable[[str, nn.Module], nn.Module]) ->
                     slot.__set__(value, new)
 
     visit("", model)
+
+
+def _is_plain_data(value: Any) -> bool:
+    """A shortcut for a vocabulary or a label map, which can be far larger than the tree of modules."""
+    if type(value) not in (list, tuple, set, dict):
+        return False
+    members = [*value, *value.values()] if isinstance(value, dict) else value
+    return all(issubclass(kind, _LEAVES) for kind in set(map(type, members)))
 
 
 def _differ(new: Sequence[Any], old: Any) -> bool:
