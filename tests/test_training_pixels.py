@@ -157,6 +157,8 @@ def test_test_images_take_the_training_scale(tmp_path, save, train, test, expect
         (RAMP.astype(np.float32), WIDE["float to 1"][0], "scale runs from 0 to 255"),
         (WIDE["10-bit"][0], WIDE["16-bit"][0], "scale runs from 0 to 1023"),
         (WIDE["12-bit"][0], WIDE["int16"][0] * 4, "scale runs from 0 to 4095"),
+        (WIDE["16-bit"][0], SHAPE.astype(np.int32), "from 0 to 255, but .* from 0 to 65535"),
+        ((RAMP / 127.5 - 1).astype(np.float32), (SHAPE / 255).astype(np.float32), "runs from -1 to 1"),
         (WIDE["int16"][0], RAMP.astype(np.uint8), "has 8-bit images"),
         (RAMP.astype(np.uint8), WIDE["12-bit"][0], "from 0 to 4080.*--pixel-range"),
         (RAMP.astype(np.uint8), WIDE["normalised"][0], "before normalising"),

@@ -199,7 +199,9 @@ def _check_fit(source: str, extents: Sequence[_Extent], chosen: Range) -> None:
     margin = (white - black) / 2
     beyond = sum(each.low < black - margin or each.high > white + margin for each in extents)
     fractions = extents[0].is_float and low >= 0 and 0 < high <= 1 and white - black > _AMBIGUOUS_PEAK
-    if 2 * beyond >= len(extents) or fractions:
+    # Dark images have no common peak. Several that stop at just 1 or 255 have that for white.
+    is_saturated = low >= 0 and high in (1, 255) and sum(each.high == high for each in extents) > 1
+    if 2 * beyond >= len(extents) or fractions or (is_saturated and white - black > 1.5 * high):
         raise ValueError(
             f"{source}: pixels run {_span((low, high))}, but the training set's scale runs {_span(chosen)}. "
             "Save all images on one scale, or pass --pixel-range BLACK WHITE if they are"
