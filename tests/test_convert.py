@@ -362,6 +362,25 @@ def test_scripted_and_compiled_parts_are_not_run():
     assert convert(model)[1] == ["1._orig_mod.0.0"]
 
 
+@pytest.mark.parametrize(
+    ("cast", "kept"),
+    [
+        (lambda self, x: x.to(self.bare.weight.dtype), ["bare"]),
+        (lambda self, x: x.type_as(self.normed[0].weight), []),
+        (lambda self, x: x.to(next(self.parameters())), []),
+    ],
+)
+def test_untraceable_code_may_ask_for_a_weights_type(cast, kept):
+    model = Net(
+        lambda self, x: self.normed(self.bare(cast(self, x))) if len(x) else x,
+        bare=nn.Linear(4, 4),
+        normed=nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)),
+    )
+    model = convert(model, everything)[0]
+    assert model(torch.randn(2, 4)).shape == (2, 4)
+    assert ordinary(model) == kept
+
+
 def test_a_weight_that_untraceable_code_uses_is_kept():
     def forward(self, x):
         return self.c(F.linear(self.b(self.a(x)), self.b.weight.t()) if x.sum() > 0 else x)

@@ -48,7 +48,9 @@ class Planner:
                 return "a closure or global runs the source's"
             # A call through a bound method looks to torch.fx like a use of the weight.
             is_bound = name in roles.trained and name not in flow.normalised
-            if name in roles.read or (name in flow.read and not is_bound):
+            # With an added norm it would be a Sequential, which has no `weight`.
+            would_hide = name in roles.inspected and self._missing_norm == "add" and not has_norm(name)
+            if name in roles.read or (name in flow.read and not is_bound) or would_hide:
                 return "weights used from outside"
             if name not in flow.normalised and not is_bound:
                 return "never called"

@@ -142,6 +142,7 @@ class Roles:
         unseen: the layers whose role is guessed from the order of definition and their widths.
         outputs: the layers whose result leaves the model with no further weighted layer.
         read: the modules whose parameters are used from outside.
+        inspected: the layers whose parameters are looked up by name, if only as in `layer.weight.dtype`.
         escaped: the modules that `forward` runs in the source model, not in its copy.
         following: for each layer, the norms that its result goes straight to. None stands for another use.
         behind: for each layer, the norms that its result reaches before another weighted layer.
@@ -188,6 +189,7 @@ class Roles:
             {name for module, name in names.items() if not sketcher.used.isdisjoint(module.parameters(False))}
             for names in (self._names, theirs)
         )
+        self.inspected = {name for module, name in self._names.items() if module in sketcher.inspected}
         self._find_norms(graphs)
         self._find_outputs(graphs, parts)
 

@@ -106,6 +106,18 @@ for _name in ("add", "radd", "eq", "ne"):
     setattr(_Unknown, f"__{_name}__", functools.partialmethod(_Unknown._combine, _name.removeprefix("r")))
 
 
+class _Watched(dict[str, Any]):
+    """A module's parameters. `module.weight` goes through here, and `module.parameters()` does not."""
+
+    def __init__(self, parameters: Mapping[str, Any], notify: Callable[[], None]) -> None:
+        super().__init__(parameters)
+        self._notify = notify
+
+    def __getitem__(self, name: str) -> Any:
+        self._notify()
+        return super().__getitem__(name)
+
+
 def _tensors(value: Any, depth: int = 6) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
@@ -130,6 +142,7 @@ class Sketcher(TorchFunctionMode):
     def __init__(self, is_leaf: Callable[[nn.Module], bool]) -> None:
         super().__init__()
         self.used: set[Tensor] = set()  # the parameters that code outside the leaves computed with
+        self.inspected: set[nn.Module] = set()  # the leaves whose parameters were looked up by name
         self.answers = True, False
         self.has_guessed = False
         self._is_leaf = is_leaf
@@ -149,6 +162,7 @@ class Sketcher(TorchFunctionMode):
             getattr(module, f"{hooks}_hooks").clear()  # the user's hooks must not see unknowns
         forward = module.forward
         if self._is_leaf(module):
+            module._parameters = _Watched(module._parameters, lambda: self.inspected.add(module))
             module.forward = lambda *args, **kwargs: self.value("module", _nodes((args, kwargs)), module)
         else:
             module.forward = lambda *args, **kwargs: self._call(module, forward, args, kwargs)
@@ -185,12 +199,12 @@ class Sketcher(TorchFunctionMode):
         op = re.sub(r"^__[ir](?=(add|sub|mul|truediv|matmul)__)", "", name).strip("_")
         writes = _WRITING.fullmatch(name)
         tensors = list(_tensors((args, kwargs)))
-        inputs, known = _nodes(tensors), [each for each in tensors if not isinstance(each, _Unknown)]
-        if op in _FIRST_ONLY:
-            inputs = _nodes(args[0])
-        is_blind = _BLIND.fullmatch(op) or op in _FIXED
-        if not is_blind:
-            self.used.update(each for each in known if isinstance(each, nn.Parameter))
+        known = [each for each in tensors if not isinstance(each, _Unknown)]
+        # The tensors whose values the result depends on.
+        sources = (
+            [] if _BLIND.fullmatch(op) or op in _FIXED else tensors[:1] if op in _FIRST_ONLY else tensors
+        )
+        self.used.update(each for each in sources if isinstance(each, nn.Parameter))
         if len(known) == len(tensors) and not _FACTORIES.fullmatch(op):
             # A closure may lead into the source model, which must not change.
             return args[0] if writes and tensors else func(*args, **(kwargs or {}))
@@ -200,7 +214,7 @@ class Sketcher(TorchFunctionMode):
             op = "weighted"
         elif op == "mul" and any(map(is_faint, known)):
             op = "silenced"
-        result = self.value(op, [] if is_blind else inputs)
+        result = self.value(op, _nodes(sources))
         if writes and args and isinstance(args[0], _Unknown):
             args[0].node = result.node
         return result
