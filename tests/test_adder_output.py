@@ -109,6 +109,10 @@ TOOLS = {
     "checkpointed": lambda model, _: (
         lambda x: torch.utils.checkpoint.checkpoint(model[1], model[0](x), use_reentrant=False)
     ),
+    "checkpointed and compiled": lambda model, _: torch.compile(
+        lambda x: model[1](torch.utils.checkpoint.checkpoint(model[0], x, use_reentrant=False)),
+        backend="aot_eager",
+    ),
     "hooked": with_a_backward_hook,
 }
 

@@ -161,6 +161,34 @@ def test_a_raw_state_has_a_convolutions_keys_and_a_state_without_the_layer_leave
     assert model[5].centred
 
 
+STATES = {
+    "parameters": lambda model: dict(model.named_parameters()),
+    "floats": lambda model: {k: v for k, v in model.state_dict().items() if v.is_floating_point()},
+    "traced": lambda model: torch.fx.symbolic_trace(model).state_dict(),
+}
+
+
+@pytest.mark.parametrize("part", STATES.values(), ids=STATES)
+def test_a_centred_models_own_partial_state_leaves_it_centred(part):
+    model, x = network(True), images()
+    expected = model(x)
+    model.load_state_dict(part(model), strict=False)
+    assert torch.equal(model(x), expected)
+
+
+def test_copied_parameters_without_the_running_means_leave_the_form():
+    model = nn.Sequential(nn.BatchNorm2d(3), network(True))
+    model.load_state_dict({k: v.detach().clone() for k, v in model.named_parameters()}, strict=False)
+    assert model[1][0].centred
+
+
+def test_a_state_that_does_not_fit_leaves_the_form():
+    layer = AdderLinear(2, 2, centred=True)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        layer.load_state_dict(AdderLinear(3, 2).state_dict())
+    assert layer.centred
+
+
 def test_a_layer_built_on_the_meta_device_can_be_saved_once_it_has_weights():
     layer = AdderLinear(2, 2, bias=False, device="meta", centred=True)
     layer.weight = nn.Parameter(torch.ones(2, 2))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -75,10 +76,14 @@ def test_adder_weights_get_the_rate_that_suits_the_optimizer(make, rate, gain, d
     assert_close(found, by_hand(make, rate, gain, 0.1, decoupled), atol=1e-5, rtol=1e-5)
 
 
-def test_decoupled_decay_keeps_its_meaning():
+@pytest.mark.parametrize(
+    "make", [optim.AdamW, lambda *a, **k: timm.AdamWLegacy(*a, **k, corrected_weight_decay=True)]
+)
+def test_decoupled_decay_keeps_its_meaning(make):
+    """The second decays by the square of the rate."""
     weight = (layer := AdderLinear(4, 4)).weight
     expected, weight.grad = weight.detach() * (1 - 1e-3 * 0.5), torch.zeros(4, 4)
-    optim.AdamW(layer.parameters(), 1e-3, weight_decay=0.5).step()
+    make(layer.parameters(), 1e-3, weight_decay=0.5).step()
     assert_close(weight.detach(), expected)
 
 
@@ -113,6 +118,13 @@ def test_a_schedule_keeps_its_shape_and_resumes(rate):
     second.load_state_dict(first.state_dict())
     expected = by_hand(optim.Adam, rate, 0.3 / rate, schedule=schedule)
     assert_close(run(model, optimizer, range(4, 6), second), expected)
+
+
+def test_a_schedule_that_returns_the_rate_itself():
+    model = network()
+    optimizer = optim.Adam(model.parameters(), 1)
+    optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1e-3)
+    assert_close(run(model, optimizer), by_hand(optim.Adam, 1e-3, 300))
 
 
 def test_a_rate_lowered_by_hand_is_lower():
@@ -154,6 +166,23 @@ def test_a_subclass_is_boosted_once_and_keeps_its_attributes():
         optimizer.step(lambda step=step: backward(model, step))
     assert_close(list(model.parameters()), expected)
     assert optimizer.steps == 6
+
+
+def test_an_optimizer_with_other_arguments_is_boosted_too():
+    class Own(timm.Lion):
+        def __init__(self, model):
+            super().__init__(model.parameters(), 1e-4)
+
+    model = network()
+    assert_close(run(model, Own(model)), by_hand(timm.Lion, 1e-4, 300))
+
+
+def test_an_optimizer_frees_its_state_at_once():
+    model = network()
+    run(model, optimizer := optim.Adam(model.parameters()))
+    moment = weakref.ref(optimizer.state[model[1].weight]["exp_avg"])
+    del optimizer
+    assert moment() is None
 
 
 def test_a_compiled_step_is_boosted_and_not_compiled_again():
@@ -210,7 +239,7 @@ def test_an_optimizer_for_each_parameter_does_not_visit_every_layer_at_each_step
 
 def with_copies(make, hand_over, mark=False):
     model = network()
-    masters = [each.detach().clone().requires_grad_() for each in model.parameters()]
+    masters = [each.detach().clone() for each in model.parameters()]
     if mark:
         adderops.adaptive_rate(masters[1], 0.2)
     optimizer = make(masters, lr=1e-3, weight_decay=0)
@@ -240,10 +269,10 @@ def test_a_copy_that_cannot_be_proved_in_time_is_named_with_its_remedy():
     assert_close(with_copies(optim.Adam, taken, mark=True), by_hand(optim.Adam, 1e-3, 300))
 
 
-def with_a_flat_copy(before_copying, steps):
+def with_a_flat_copy(before_copying, steps, make=optim.SGD):
     model = network()
     flat = nn.utils.parameters_to_vector(model.parameters()).detach().requires_grad_()
-    optimizer = optim.SGD([flat], 1e-3)
+    optimizer = make([flat], 1e-3)
     for step in range(steps):
         backward(model, step)
         before_copying(model)
@@ -256,6 +285,8 @@ def with_a_flat_copy(before_copying, steps):
 def test_a_flat_copy_raises_at_its_second_step_until_the_gradients_are_rescaled():
     with pytest.raises(RuntimeError, match="rescale_gradients"):
         with_a_flat_copy(lambda _: None, 2)
+    with pytest.raises(RuntimeError, match="one copy for each parameter"):  # Adam would divide that away
+        with_a_flat_copy(adderops.rescale_gradients, 2, optim.Adam)
     assert_close(with_a_flat_copy(adderops.rescale_gradients, 6), by_hand(optim.SGD, 1e-3, 1))
 
 

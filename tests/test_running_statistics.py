@@ -95,6 +95,25 @@ def test_across_a_graph_break():
     assert lag(model, torch.compile(model, backend="aot_eager")) < 1
 
 
+def test_blocks_that_are_compiled_one_by_one_share_their_code():
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return x + self[1](self[0](x))
+
+    torch.compiler.reset()
+    blocks = [Block(nn.BatchNorm2d(32), AdderConv2d(32, 32, 1)) for _ in range(5)]
+    compiled = nn.Sequential(*[torch.compile(each, backend="aot_eager", fullgraph=True) for each in blocks])
+    stream = compiled[:2](maps(2).requires_grad_())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(compiled[2:](stream), nn.Sequential(*blocks[2:])(stream), atol=1e-3, rtol=1e-3)
+
+
+def test_a_pass_in_eval_mode_survives_one_in_training_mode():
+    model, x = Then(), maps().requires_grad_()
+    loss = model.eval()(x).sum() + model.train()(x).sin().sum()
+    assert torch.autograd.grad(loss, x)[0].isfinite().all()
+
+
 def test_a_stable_norm_follows_another_tensor_subclass():
     class Other(torch.Tensor):
         pass

@@ -1,8 +1,9 @@
 """A larger learning rate for adder weights, under optimizers that divide the adaptive rate away.
 
 Adam moves every weight by about its learning rate, and adder weights must move some hundred times as far as
-a convolution's. So the step runs on a stand-in for the optimizer, which shares its state but has the adder
-weights in groups of their own. Schedulers, state dicts and an interrupted step see only the user's groups.
+a convolution's. A hook may replace a step's arguments, `self` among them. So the step runs on a stand-in: a
+shallow copy of the optimizer that shares its state, but has the adder weights in groups of their own.
+Schedulers and state dicts see only the user's groups, and an interrupted step leaves nothing to undo.
 """
 
 from collections import defaultdict
@@ -16,92 +17,91 @@ from adderops.adaptive import probe
 
 Group = dict[str, Any]
 
-# The rate grows by this times eta...
-GAIN = 1500
-# ...but only until the schedule's largest step reaches this. Adder weights and their inputs are about 1 wide.
-MAX_STEP = 0.3
+# The rate grows by this times eta, but only until the schedule's peak reaches the maximum. A convolution's
+# weights are some 0.03 wide and train at up to 0.01; adder weights are 1 to 4 wide.
+_GAIN, _MAX_RATE = 1500, 0.3
 # An optimizer with smaller steps than this, in units of its rate, is one whose usual rate is 1, as Adadelta.
 _SMALL_STEP = 0.01
-# In a user's group, and so in the optimizer's state dict: what the adder weights' part of it must remember.
-_KEPT = "adder_weights"
+# Keys in a user's group, and so in the optimizer's state dict. Each is there only if it is needed: the largest
+# rate so far, and what the optimizer wrote into the adder weights' part of the group.
+_PEAK, _WRITTEN = "adder_peak_lr", "adder_group"
 
 
 class _Part(NamedTuple):
-    group: Group  # the stand-in's
-    given: Group  # its entries before the step
     source: Group  # the user's
+    entries: Group  # before the step
     boosted: bool
 
 
 class StandIn:
     def __init__(self, optimizer: Optimizer) -> None:
-        # Both the object and its groups last, since a compiled step guards their identity.
+        # The object and its groups last from step to step, since a compiled step guards their identity.
         self.optimizer = object.__new__(type(optimizer))
         self._groups: defaultdict[int, Group] = defaultdict(dict)
         self._parts: list[_Part] = []
-        self._given: dict[str, Any] = {}
+        self._attributes: dict[str, Any] = {}  # before the step
 
     def prepare(self, optimizer: Optimizer, etas: Mapping[int, float]) -> bool:
         """Whether the step needs the stand-in. `etas` goes by the parameters' ids."""
-        self._parts = []
-        for source in optimizer.param_groups:
-            by_eta = defaultdict(list)
-            for parameter in source["params"]:
-                by_eta[etas.get(id(parameter))].append(parameter)
-            for eta, parameters in by_eta.items():
-                changes = _boost(optimizer, source, parameters[0], eta) if eta else {}
-                given = {**source, **changes, "params": parameters}
-                self._parts.append(_Part(self._groups[len(self._parts)], given, source, bool(changes)))
-        if not any(part.boosted for part in self._parts):
-            self._parts = []
-            return False
-        for part in self._parts:
-            part.group.update(part.given)
-        self._given = {**vars(optimizer), "param_groups": [part.group for part in self._parts]}
-        vars(self.optimizer).clear()
-        vars(self.optimizer).update(self._given)
-        return True
+        split = [_split(optimizer, group, etas) for group in optimizer.param_groups]
+        # Each group keeps its index, for optimizers that give those a meaning.
+        parts = [each[0] for each in split] + [part for each in split for part in each[1:]]
+        self._parts = parts if any(part.boosted for part in parts) else []
+        if self._parts:
+            for index, part in enumerate(parts):
+                self._groups[index].clear()
+                self._groups[index].update(part.entries)
+            self._attributes = {**vars(optimizer), "param_groups": [*self._groups.values()][: len(parts)]}
+            vars(self.optimizer).update(self._attributes)
+        return bool(self._parts)
 
     def finish(self, optimizer: Optimizer) -> None:
-        """Keeps what the step wrote, such as a count of steps."""
-        if self._parts:
-            vars(optimizer).update(_written(vars(self.optimizer), self._given))
-        for group, given, source, boosted in self._parts:
-            written = _written(group, given)
+        """Hands back what the step wrote, such as a count of steps, and lets go of the optimizer's state."""
+        vars(optimizer).update(_changes(self._attributes, vars(self.optimizer)))
+        for (source, entries, boosted), group in zip(self._parts, self._groups.values(), strict=False):
+            written = _changes(entries, group)
             if boosted and written:
-                source[_KEPT] = source.get(_KEPT, {}) | written
-            if not boosted or len(given["params"]) == len(source["params"]):
+                source[_WRITTEN] = source.get(_WRITTEN, {}) | written
+            if not boosted or len(entries["params"]) == len(source["params"]):
                 source.update(written)
-        self._parts = []
+        vars(self.optimizer).clear()
+        self._parts, self._attributes = [], {}
 
 
-def _written(after: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in after.items() if key not in before or before[key] is not value}
 
 
-def _boost(optimizer: Optimizer, group: Group, weight: Tensor, eta: float) -> Group:
-    """The entries that differ for the group's adder weights."""
-    kind = probe.normalising(optimizer, group, weight.device)
-    if kind is None or group.get("lr") is None:
-        return {}
-    largest = MAX_STEP / (kind.step if kind.step < _SMALL_STEP else 1)
-    gain = eta * GAIN
-    if (peak := _peak_rate(group)) * gain > largest:
-        gain = largest / peak
-        group[_KEPT] = group.get(_KEPT, {}) | {"peak_lr": peak}
-    if gain <= 1:
-        return {}
-    decay = {"weight_decay": group["weight_decay"] / gain} if kind.decouples_decay else {}
-    return group.get(_KEPT, {}) | {"lr": group["lr"] * gain} | decay
+def _split(optimizer: Optimizer, group: Group, etas: Mapping[int, float]) -> list[_Part]:
+    """The ordinary parameters, if any, and then the adder weights of each eta."""
+    by_eta = defaultdict(list)
+    for parameter in group["params"]:
+        by_eta[etas.get(id(parameter), 0)].append(parameter)
+    parts = []
+    for eta, parameters in sorted(by_eta.items()) or [(0, [])]:
+        kind = (
+            probe.normalising(optimizer, group, parameters[0].device)
+            if eta and group.get("lr") is not None
+            else None
+        )
+        gain = 1.0 if kind is None else _limited_gain(group, eta * _GAIN, kind)
+        entries = {**group, "params": parameters}
+        if kind is not None and gain > 1:
+            entries |= group.get(_WRITTEN, {}) | {"lr": group["lr"] * gain}
+            if kind.decay_power:
+                entries["weight_decay"] = group["weight_decay"] / gain**kind.decay_power
+        parts.append(_Part(group, entries, gain > 1))
+    return parts
 
 
-def _peak_rate(group: Group) -> float:
-    """The gain follows the schedule's peak, not its present rate, so that the schedule keeps its shape."""
-    known = group.get(_KEPT, {}).get("peak_lr", 0.0)
-    rates = [group[key] for key in ("lr", "initial_lr", "max_lr") if group.get(key) is not None]
-    if any(isinstance(each, Tensor) and not each.is_cpu for each in rates):  # reading one waits for the GPU
-        if not known:
-            known = max(map(float, rates))
-            group[_KEPT] = group.get(_KEPT, {}) | {"peak_lr": known}
-        return known
-    return max(known, *map(float, rates))
+def _limited_gain(group: Group, gain: float, kind: probe.Normalising) -> float:
+    """The limit follows the schedule's peak, which it notes in the group, so that a decay keeps its shape."""
+    peak, on_gpu = group.get(_PEAK, 0.0), isinstance(group["lr"], Tensor) and not group["lr"].is_cpu
+    if not (on_gpu and peak):  # reading it there waits for the GPU, so that happens once
+        announced = [float(group[key]) for key in ("initial_lr", "max_lr") if group.get(key) is not None]
+        # An initial rate of 1 is that of a schedule that returns the rate itself.
+        peak = max(peak, float(group["lr"]), *(each for each in announced if each != 1))
+    limit = _MAX_RATE / (kind.step if kind.step < _SMALL_STEP else 1)
+    if on_gpu or peak * gain > limit:
+        group[_PEAK] = peak
+    return limit / peak if peak * gain > limit else gain

@@ -5,23 +5,37 @@ rate. Equal values alone may be a twin's, so the next step decides: a copy's wei
 """
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from adderops.adaptive import marks
+from adderops.adaptive import marks, probe
 
 # This many leading values identify a weight inside a flat copy.
 _SAMPLE = 8
 # Of two gradients that differ by a loss scale and by rounding to 16 bits.
 _MIN_COSINE = 0.999
 
-# The ids of weights that some optimizer may hold a copy of, until they prove to get the rate themselves.
-_unserved: set[int] = set()
+# By id, the weights that an optimizer may hold a copy of, and whether `rescale_gradients` has served them.
+_watched: dict[int, bool] = {}
 
 
-def note_served(weights: Iterable[Tensor]) -> None:
-    _unserved.difference_update(map(id, weights))
+def note_stepped(parameters: Iterable[Tensor]) -> None:
+    """A weight that an optimizer steps itself follows no copy."""
+    for parameter in parameters if _watched else ():
+        _watched.pop(id(parameter), None)
+
+
+def note_rescaled(weights: Iterable[Tensor]) -> None:
+    _watched.update({id(weight): True for weight in weights if id(weight) in _watched})
+
+
+class _Match(NamedTuple):
+    parameter: Tensor
+    weight: Tensor
+    sample: Tensor  # of the weight, when the parameter was first seen to hold it
 
 
 class Copies:
@@ -30,46 +44,52 @@ class Copies:
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         holds_originals = any(map(marks.is_marked, parameters))
         self._unsearched = [] if holds_originals else list(filter(_has_values, parameters))
+        self._undecided: list[_Match] = []
         self.found: list[tuple[Tensor, Tensor]] = []  # each weight, with the copy that takes its rate
-        self._suspects: list[tuple[Tensor, Tensor, Tensor]] = []  # a parameter, a weight and its sample then
 
-    def look(self) -> None:
+    def update(self, optimizer: Optimizer) -> None:
         """For each step to call. Raises if the rate has missed a copy."""
-        self._suspects = [each for each in self._suspects if _is_undecided(*each)]
+        matches = [each for each in self._undecided if id(each.weight) in _watched]
+        matches = [
+            each
+            for each in matches
+            if not marks.is_marked(each.parameter) and _holds(each.parameter, each.weight)
+        ]
+        self._undecided = []
+        for match in matches:
+            if torch.equal(_sample(match.weight), match.sample):
+                self._undecided.append(match)
+            elif not _watched[id(match.weight)] or _normalises(optimizer, match.parameter):
+                self._undecided = matches
+                raise RuntimeError(
+                    f"this optimizer steps a copy of an adder weight of shape {tuple(match.weight.shape)}, which "
+                    "the adaptive rate cannot reach. Keep one copy for each parameter, and call "
+                    "adderops.adaptive_rate(copy, eta) on those of adder weights. With SGD, calling "
+                    "adderops.rescale_gradients(model) before copying the gradients will do"
+                )
         if ready := [each for each in self._unsearched if each.grad is not None]:
             self._unsearched = [each for each in self._unsearched if each.grad is None]
             self._search(ready)
 
     def _search(self, parameters: Sequence[Tensor]) -> None:
-        for weight in filter(_has_values, marks.layer_weights()):
-            for parameter in parameters:
+        for weight in marks.layer_weights():
+            for parameter in parameters if weight.requires_grad and _has_values(weight) else ():
                 if not _holds(parameter, weight):
                     continue
                 if _shares_gradient(parameter, weight):
                     self.found.append((weight, parameter))
                 else:
-                    self._suspects.append((parameter, weight, _sample(weight).clone()))
-                    _unserved.add(id(weight))
+                    self._undecided.append(_Match(parameter, weight, _sample(weight).clone()))
+                    _watched[id(weight)] = False
 
 
-def _is_undecided(parameter: Tensor, weight: Tensor, sample: Tensor) -> bool:
-    if id(weight) not in _unserved or marks.is_marked(parameter) or not _holds(parameter, weight):
-        return False
-    if torch.equal(_sample(weight), sample):
-        return True
-    raise RuntimeError(
-        f"this optimizer steps a copy of an adder weight of shape {tuple(weight.shape)}, which the adaptive "
-        "rate cannot reach. Call adderops.adaptive_rate(copy, eta) on each weight's copy or, if the copy is "
-        "flat, adderops.rescale_gradients(model) before copying the gradients"
-    )
+def _normalises(optimizer: Optimizer, parameter: Tensor) -> bool:
+    group = next(each for each in optimizer.param_groups if id(parameter) in map(id, each["params"]))
+    return probe.normalising(optimizer, group, parameter.device) is not None
 
 
 def _has_values(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.requires_grad
-        and not (tensor.is_meta or tensor.is_sparse)
-    )
+    return type(tensor) in (Tensor, nn.Parameter) and not (tensor.is_meta or tensor.is_sparse)
 
 
 def _sample(weight: Tensor) -> Tensor:

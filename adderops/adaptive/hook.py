@@ -1,7 +1,8 @@
 """The two hooks around every torch.optim step. Their cost is that of the optimizer's own parameters."""
 
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -55,18 +56,12 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if record is None or not record.describes(parameters):
         record = vars(optimizer)[_RECORD] = _Record(optimizer, parameters)
-    copies.note_served(parameters)
-    record.copies.look()
+    copies.note_stepped(parameters)
+    record.copies.update(optimizer)
     # Each tensor that may be an adder weight, with the parameter that is stepped for it.
     pairs = [(each, each) for each in parameters] + record.copies.found
     etas = {id(stepped): (stepped, eta) for weight, stepped in pairs if (eta := marks.eta_of(weight))}
-
-    @torch._disable_dynamo
-    def with_gradients() -> None:
-        # GradScaler leaves a fused optimizer's gradients scaled, and hands it the factor.
-        rescale(etas.values(), getattr(optimizer, "grad_scale", None))
-        record.moves = running_statistics.before_step(pairs) or record.moves
-
+    with_gradients = functools.partial(_with_gradients, optimizer, record, pairs, etas.values())
     if len(args) > 1 and record.is_closure(args[1], parameters):  # args[0] is the optimizer
         args = args[0], _followed_by(args[1], with_gradients), *args[2:]
     elif callable(kwargs.get("closure")):
@@ -76,6 +71,18 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if etas and record.stand_in.prepare(optimizer, {key: eta for key, (_, eta) in etas.items()}):
         args = record.stand_in.optimizer, *args[1:]
     return args, kwargs
+
+
+@torch._disable_dynamo
+def _with_gradients(
+    optimizer: Optimizer,
+    record: _Record,
+    pairs: Iterable[tuple[Tensor, Tensor]],
+    etas: Iterable[tuple[Tensor, float]],
+) -> None:
+    # GradScaler leaves a fused optimizer's gradients scaled, and hands it the factor.
+    rescale(etas, getattr(optimizer, "grad_scale", None))
+    record.moves = running_statistics.before_step(pairs) or record.moves
 
 
 @torch._disable_dynamo

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from adderops.ops.dispatch import is_exporting_onnx
+from adderops.ops.dispatch import is_exporting, is_exporting_onnx
 
 _LAYER_ETA, _USER_ETA = "_adderops_layer_eta", "_adderops_eta"
 
@@ -104,7 +104,7 @@ class AdaptiveRateModule(nn.Module):
 
 def _is_recording(weight: object) -> bool:
     """Whether this pass makes a graph that may outlive the layer, and be trained."""
-    if isinstance(weight, torch.fx.Proxy) or torch.compiler.is_exporting():
+    if isinstance(weight, torch.fx.Proxy) or is_exporting():
         return True
     return not is_dynamo_compiling() and torch._C._is_tracing() and not is_exporting_onnx()
 

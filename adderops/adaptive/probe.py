@@ -4,16 +4,19 @@ Names and options do not tell: Adam, Lion and Muon divide a gradient's scale awa
 the weight's, and many decouple their weight decay without a flag for it.
 """
 
-import functools
+import contextlib
+import math
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 # Only the second half is measured, since RAdam starts as SGD does.
 _STEPS = 20
-_RATE, _GRADIENT, _DECAY, _FACTOR = 0.01, 0.2, 0.5, 16
+_RATE, _GRADIENT, _DECAY, _FACTOR = 0.01, 0.2, 0.05, 16
 # These choose an implementation, not a formula.
 _IMPLEMENTATION = ("capturable", "differentiable", "foreach", "fused")
 
@@ -22,43 +25,67 @@ class Normalising(NamedTuple):
     """An optimizer whose steps have a size of their own, whatever the gradient's and the weight's."""
 
     step: float  # in units of the learning rate
-    decouples_decay: bool
+    decay_power: int  # of the learning rate in a decoupled weight decay: 1 in AdamW, 0 in Adam
+
+
+_known: dict[tuple[Any, ...], Normalising | None] = {}
 
 
 def normalising(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> Normalising | None:
-    # A subclass of one of torch's may take other arguments, or do more in a step than its arithmetic.
-    kinds = [each for each in type(optimizer).__mro__ if each.__module__.startswith("torch.optim.")]
-    kind = type(optimizer) if kinds[0] is Optimizer else kinds[0]
-    flags = [
-        (key, value) for key, value in group.items() if type(value) is bool and key not in _IMPLEMENTATION
-    ]
-    return _probed(kind, tuple(flags), bool(group.get("weight_decay")), device)
+    """None also for a wrapper, whose inner optimizer has its own turn, and for L-BFGS, which needs a loss."""
+    # A subclass of one of torch's may do more in a step than its arithmetic.
+    torchs = next(each for each in type(optimizer).__mro__ if each.__module__.startswith("torch.optim."))
+    kind: Any = type(optimizer) if torchs is Optimizer else torchs
+    options = {key: value for key, value in group.items() if key not in _IMPLEMENTATION}
+    flags = {key: value for key, value in options.items() if type(value) is bool}
+    decays = bool(group.get("weight_decay"))
+
+    def constructed(parameter: nn.Parameter) -> Optimizer:
+        return kind([parameter], lr=_RATE)
+
+    def bare(parameter: nn.Parameter) -> Optimizer:
+        """For a constructor that takes other arguments."""
+        made = object.__new__(kind)
+        Optimizer.__init__(made, [parameter], {**optimizer.defaults, "lr": _RATE})
+        return made
+
+    key = kind, tuple(flags.items()), decays, device
+    if key not in _known:
+        _known[key] = None
+        for make in (constructed, bare):
+            # Others' code may raise anything, warn, or draw random numbers.
+            quiet = contextlib.suppress(Exception), warnings.catch_warnings(action="ignore")
+            with quiet[0], quiet[1], torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad():
+                _known[key] = _measured(make, flags, decays, device)
+                break
+    return _known[key]
 
 
-@functools.cache
-def _probed(kind: Any, flags: Any, decays: bool, device: torch.device) -> Normalising | None:
-    def move(weight: float = 1, gradient: float = _GRADIENT, decay: float = 1e-9 * decays) -> float:
+def _measured(
+    make: Callable[[nn.Parameter], Any], flags: dict[str, bool], decays: bool, device: torch.device
+) -> Normalising | None:
+    def move(
+        weight: float = 1, gradient: float = _GRADIENT, decay: float = 1e-9, rate: float = _RATE
+    ) -> float:
+        """A step towards zero, in units of `_RATE`."""
         signs = torch.eye(4, dtype=torch.float32, device=device) * 2 - 1
-        parameter = torch.nn.Parameter(weight * signs)
-        optimizer = kind([parameter], lr=_RATE)
-        optimizer.param_groups[0].update(flags, weight_decay=decay)
+        parameter = nn.Parameter(weight * signs)
+        optimizer = make(parameter)
+        optimizer.param_groups[0].update(flags, weight_decay=decay * decays, lr=rate)
         for step in range(_STEPS):
             if step == _STEPS // 2:
                 start = parameter.clone()
             parameter.grad = gradient * signs
-            kind.step.__wrapped__(optimizer)  # without anyone's hooks
-        return (parameter - start).abs().mean().item() / (_STEPS // 2 * _RATE)
+            type(optimizer).step.__wrapped__(optimizer)  # without anyone's hooks
+        return ((start - parameter) * signs).mean().item() / (_STEPS // 2 * _RATE)
 
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.random.fork_rng(devices=[]),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            usual, wide = move(), move(weight=_FACTOR)
-            if not max(move(gradient=_FACTOR * _GRADIENT), wide) < usual * _FACTOR**0.5:
-                return None
-            return Normalising(usual, decays and move(_FACTOR, decay=_DECAY) - wide > _FACTOR * _DECAY / 2)
-    except Exception:  # it wraps another optimizer, which has its own turn, or needs a closure as L-BFGS does
+    def by_decay(decay: float, rate: float = _RATE) -> float:
+        return move(_FACTOR, decay=decay, rate=rate) - move(_FACTOR, rate=rate)
+
+    usual = move()
+    if not max(move(gradient=_FACTOR * _GRADIENT), move(_FACTOR)) < usual * _FACTOR**0.5:
         return None
+    # A decay that joins the gradient is divided away with it. A decoupled one acts in proportion.
+    if not decays or not by_decay(2 * _DECAY) > 1.8 * (extra := by_decay(_DECAY)) > _FACTOR * _DECAY / 10:
+        return Normalising(usual, 0)
+    return Normalising(usual, round(math.log2(by_decay(_DECAY, 2 * _RATE) / extra)))

@@ -19,7 +19,7 @@ def rescale_gradients(model: nn.Module) -> None:
     parameters = list(model.parameters())
     marks.refresh(parameters)
     etas = [(each, eta) for each in parameters if (eta := marks.eta_of(each))]
-    copies.note_served(weight for weight, _ in etas)
+    copies.note_rescaled(weight for weight, _ in etas)
     rescale(etas)
 
 

@@ -55,8 +55,8 @@ def plan_call(
         raise RuntimeError(
             f"adder weights cannot be {dtype}: raw adder outputs lie far from zero and vary little, "
             "so 16 bits erase them. Train with centred=True, or keep the parameters in float32 and use "
-            "torch.autocast. For inference, fuse or quantize in float32 and then call .to(dtype), which "
-            "serves each adder layer that is merged with a BatchNorm"
+            "torch.autocast, or for inference adderops.fuse(model).to(dtype), which serves each adder layer "
+            "that it merges with a BatchNorm. Quantize before narrowing, too"
         )
     if dtype not in (torch.float32, torch.float64):
         raise RuntimeError(f"adder weights must be float32 or float64, got {dtype}")

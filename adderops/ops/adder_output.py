@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from adderops.ops import norms
-from adderops.ops.dispatch import is_exporting_onnx
+from adderops.ops.dispatch import is_exporting, is_exporting_onnx
 from adderops.ops.running_statistics import Offsets
 
 # Operations go by name, which a function, a method, its in-place form and its aten operator share.
@@ -46,27 +46,58 @@ def _spellings(name: str) -> Iterator[Any]:
 
 
 _NAMES = {
-    each: name for name in (*_KEEPS_OFFSETS, *norms.BY_NAME) for each in _spellings(name) if callable(each)
+    each: name for name in (*_KEEPS_OFFSETS, *norms.NAMES) for each in _spellings(name) if callable(each)
 }
 
 
-class _PlainAlias:
-    """Dynamo reads this before it runs a graph, where it would trace a property. So no graph has the subclass
-    as an input, on which torch's check of a first call raises."""
+# Guards tell a graph's inputs apart by address, so these must outlive them. They go with the next output.
+_graph_inputs: dict[int, Tensor] = {}
+
+
+def _graph_input(tensor: Tensor) -> Tensor:
+    alias = _graph_inputs[id(tensor)] = tensor.as_subclass(Tensor)
+    return alias
+
+
+def _set_offsets(tensor: Any, offsets: Offsets) -> None:
+    tensor._adder_offsets = offsets
+    if not is_dynamo_compiling():
+        _graph_inputs.clear()
+
+
+class _AtGraphBoundary:
+    """An attribute that only Dynamo uses. Inside a graph it is what was last assigned. Dynamo reads it from
+    a graph's real inputs and writes it to the real outputs, where it would trace a property instead."""
+
+    def __init__(
+        self, read: Callable[[Any], Any], write: Callable[[Any, Any], None] = lambda *_: None
+    ) -> None:
+        self._read, self._write = read, write
 
     def __get__(self, tensor: Any, _: Any = None) -> Any:
-        return self if tensor is None else tensor.as_subclass(Tensor)
+        return self if tensor is None else self._read(tensor)
+
+    def __set__(self, tensor: Any, value: Any) -> None:
+        self._write(tensor, value)
 
 
 class AdderOutput(Tensor):
     """Prints, copies and pickles as a plain tensor."""
 
-    _plain = _PlainAlias()
+    _adder_offsets = Offsets()
+    _made_in_graph = _AtGraphBoundary(lambda _: False)
+    # A graph takes this in the subclass's place, on which torch's check of a first call would raise.
+    _as_input = _AtGraphBoundary(_graph_input)
+    # Only the latest layer's enters a graph. A residual stream's grow, and would recompile every block.
+    _offsets_in_graph = _AtGraphBoundary(
+        lambda self: Offsets(self._adder_offsets.weights[-1:], self._adder_offsets.starts[-1:]),
+        _set_offsets,
+    )
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _NAMES.get(func, ""), kwargs or {}
-        if name in norms.BY_NAME and args and isinstance(args[0], cls):
+        if name in norms.NAMES and args and isinstance(args[0], cls):
             return norms.call(name, func, offsets_of(args[0]), (plain(args[0]), *args[1:]), kwargs)
         # Another subclass has its own rules, and Dynamo traces all of torch only on plain tensors.
         if is_dynamo_compiling() or any(kind not in (cls, Tensor) for kind in types):
@@ -75,8 +106,8 @@ class AdderOutput(Tensor):
             result = Tensor.__torch_function__(func, (), args, kwargs)
         return _handed_on(name, result, args, kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return self._as_stored().__repr__(tensor_contents=tensor_contents)
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._as_stored())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_stored().__reduce_ex__(protocol)
@@ -112,49 +143,51 @@ for _name, _method in vars(Tensor).items():
 
 
 def wrap(output: Tensor, weights: Sequence[Tensor] = ()) -> Tensor:
-    """Marks a layer's new output. `weights` holds the layer's weight if the output has its raw offset."""
-    # Under torch.compile 2.11, `is_exporting()` is true as well.
-    if torch.compiler.is_exporting() and torch.compiler._is_exporting_flag:
+    """Makes a layer's new output an `AdderOutput`. `weights` holds the layer's weight if the output has its raw offset."""
+    if is_exporting():
         if not is_exporting_onnx():
             output = _wrap_in_graph(output, weights)
         if is_dynamo_compiling():
             return output
-    return _marked(output, Offsets.of(weights))
+    return _adopted(output, Offsets.of(weights))
 
 
 def offsets_of(tensor: Tensor) -> Offsets | None:
     """None unless the tensor comes from an adder layer."""
+    if is_dynamo_compiling() and type(tensor) is AdderOutput:
+        return tensor._offsets_in_graph
     return getattr(tensor, "_adder_offsets", None)
 
 
 def plain(tensor: Any) -> Any:
     if type(tensor) is not AdderOutput:
         return tensor
-    return tensor._plain if is_dynamo_compiling() else tensor.as_subclass(Tensor)
+    if not is_dynamo_compiling():
+        return tensor.as_subclass(Tensor)
+    if tensor._made_in_graph:  # Dynamo cannot trace the above, but takes this call's result for plain
+        return Tensor.__torch_function__(Tensor.type_as, (), (tensor, tensor))
+    return tensor._as_input
 
 
 def _all_plain(value: Any) -> Any:
     return type(value)(map(plain, value)) if type(value) in (tuple, list) else plain(value)
 
 
-def _marked(tensor: Any, offsets: Offsets) -> Tensor:
-    """Another subclass keeps its class. Our own norms still read its offsets."""
+def _adopted(tensor: Any, offsets: Offsets) -> Tensor:
+    """Changes a plain tensor's class. Another subclass keeps its own, and only our norms read its offsets."""
     offsets = offsets if offsets.weights and tensor.requires_grad else Offsets()  # for a step that may follow
-    if type(tensor) is Tensor:
-        if is_dynamo_compiling():
-            tensor, source = tensor.as_subclass(AdderOutput), tensor
-            tensor._plain = source
-        else:  # a view would make autograd copy for each later in-place operation
-            tensor.__class__ = AdderOutput
-    tensor._adder_offsets = offsets
+    if type(tensor) is Tensor and is_dynamo_compiling():
+        tensor = tensor.as_subclass(AdderOutput)
+        tensor._made_in_graph, tensor._offsets_in_graph = True, offsets
+        return tensor
+    if type(tensor) is Tensor:  # a view would make autograd copy for each later in-place operation
+        tensor.__class__ = AdderOutput
+    _set_offsets(tensor, offsets)
     return tensor
 
 
 def _handed_on(name: str, result: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name not in _KEEPS_OFFSETS or (name in _CASTS and not isinstance(args[0], AdderOutput)):
-        return result
-    # Inside an autograd.Function, from which Dynamo 2.11 cannot return the subclass.
-    if is_dynamo_compiling() and not torch.is_grad_enabled() and any(map(_needs_gradient, args)):
         return result
     offsets = _carried(name, args, kwargs) if _KEEPS_OFFSETS[name] else Offsets()
     if type(result) in (tuple, list):
@@ -162,13 +195,9 @@ def _handed_on(name: str, result: Any, args: Sequence[Any], kwargs: dict[str, An
     return _passed_on(result, offsets)
 
 
-def _needs_gradient(value: Any) -> bool:
-    return type(value) is AdderOutput and plain(value).requires_grad
-
-
 def _passed_on(result: Any, offsets: Offsets) -> Any:
     suits_a_norm = type(result) is Tensor and result.dim() > 1 and result.is_floating_point()
-    return _marked(result, offsets) if suits_a_norm or type(result) is AdderOutput else result
+    return _adopted(result, offsets) if suits_a_norm or type(result) is AdderOutput else result
 
 
 def _carried(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Offsets:
@@ -188,7 +217,7 @@ def _carried(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Offsets:
 
 
 def _wrap_at_run_time(output: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    return _marked(output.view_as(output), Offsets.of(weights))
+    return _adopted(output.view_as(output), Offsets.of(weights))
 
 
 # An exported program records only operators, so one of them makes the subclass as the program runs.

@@ -32,18 +32,23 @@ def offset_gradient(weight: Tensor, sign: bool) -> Tensor:
 
 
 def gradients(
-    raw: Callable[..., Gradients], sign: bool, grad: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
+    raw: Callable[..., Any], sign: bool, grad: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
 ) -> Gradients:
     """From the raw form's rule, `raw(grad, saved, needs=...)`. `sign` is the weight gradient's mode."""
     input, weight = saved
     if not needs[1]:
         return raw(grad, saved, needs=needs)
     if sign:
-        found: Any = raw(grad, saved, needs=(needs[0], True, True))
-        of_offset = weight.sign() * found[2].view(-1, *[1] * (weight.dim() - 1))
-        return found[0], found[1] + of_offset, found[2] if needs[2] else None
+        of_input, of_weight, of_bias = raw(grad, saved, needs=(needs[0], True, True))
+        of_offset = weight.sign() * of_bias.view(-1, *[1] * (weight.dim() - 1))
+        return of_input, of_weight + of_offset, of_bias if needs[2] else None
     of_input, _, of_bias = raw(grad, saved, needs=(needs[0], False, needs[2]))
     return of_input, raw(grad, (input, torch.zeros_like(weight)), needs=(False, True, False))[1], of_bias
+
+
+def _has_sign_weight_grad(options: tuple[Any, ...]) -> bool:
+    *_, sign_weight_grad, _backend = options
+    return sign_weight_grad
 
 
 def _compute(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
@@ -57,14 +62,16 @@ def _backward(
     grad: Tensor, saved: Sequence[Tensor], options: tuple[Any, ...], needs: Sequence[bool]
 ) -> Gradients:
     raw = functools.partial(adder_conv.backward, options=options)
-    return gradients(raw, options[5], adder_conv.dense_gradient(grad, saved), saved, needs)
+    return gradients(
+        raw, _has_sign_weight_grad(options), adder_conv.dense_gradient(grad, saved), saved, needs
+    )
 
 
 def _tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
     tangent = adder_derivatives.output_tangent(tensors, tangents, options)
     if tangents[1] is None:
         return tangent
-    slope = tensors[1].sign() if options[5] else tensors[1]
+    slope = tensors[1].sign() if _has_sign_weight_grad(options) else tensors[1]
     return tangent + (slope * tangents[1]).sum((1, 2, 3))[:, None, None]
 
 

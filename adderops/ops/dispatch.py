@@ -205,6 +205,11 @@ def operators_allowed() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """Torch's own answer is also true under torch.compile 2.11."""
+    return torch.compiler.is_exporting() and torch.compiler._is_exporting_flag
+
+
 def is_exporting_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 

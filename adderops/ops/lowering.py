@@ -161,7 +161,8 @@ def _autocast(parameter: Tensor) -> Tensor:
 
 def is_autocast(tensor: Tensor) -> bool:
     device = tensor.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)  # untraceable in 2.11
+    return available and torch.is_autocast_enabled(device)
 
 
 def _is_unbatched(input: Tensor, weight: Tensor, axes: int) -> bool:

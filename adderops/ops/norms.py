@@ -18,7 +18,7 @@ from adderops.ops.ghost import call_ghost
 from adderops.ops.ghost_call import NO_NORM, PRECISION
 from adderops.ops.running_statistics import Batch, Offsets
 
-BY_NAME = ("batch_norm", "group_norm", "instance_norm", "batch_norm_gather_stats_with_counts")
+NAMES = ("batch_norm", "group_norm", "instance_norm", "batch_norm_gather_stats_with_counts")
 
 
 class Arguments(NamedTuple):
@@ -37,7 +37,7 @@ class Arguments(NamedTuple):
 def call(
     name: str, func: Callable[..., Any], offsets: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """`func(*args, **kwargs)`, for a function, or its aten operator, with a name in `BY_NAME`."""
+    """`func(*args, **kwargs)`, for a function, or its aten operator, with a name in `NAMES`."""
     input, *rest = args
     if name == "group_norm":
         return _group_norm(input, lambda input: func(input, *rest, **kwargs))
@@ -75,7 +75,10 @@ def as_maps(input: Tensor) -> Tensor:
 
 def _batch_norm(input: Tensor, offsets: Offsets, norm: Arguments) -> tuple[Tensor, Batch]:
     maps, wide = as_maps(input), PRECISION[input.dtype]
-    weight, bias = [each if each is None or each.dtype.itemsize > 2 else each.to(wide) for each in norm[:2]]
+    weight, bias = [
+        each if each is None or each.dtype.itemsize > 2 else each.to(wide)
+        for each in (norm.weight, norm.bias)
+    ]
     if operators_allowed():
         first, options = (weight, bias, None, None, norm.eps, True), (maps.shape[1], 1, True, "identity")
         output, mean, var, _, _ = call_ghost(maps, None, None, *first, *NO_NORM, *options, backends.chosen())

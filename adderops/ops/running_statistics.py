@@ -21,6 +21,8 @@ _SAMPLED = 16
 # The drift to expect in a step, in deviations, and a margin for the error of the noise's estimate. Both are
 # fitted to SGD at the paper's rate, with batches of 8 to 128.
 _DRIFT, _MARGIN = 0.15, 2
+# For a loop that makes new buffers and takes no torch.optim step. A DenseNet's layer has up to 50.
+_MAX_FOLLOWERS = 256
 
 # The running means that await a weight's next step: by its storage, its place there, and their address.
 # A weak reference to the weight itself would stop `torch.utils.swap_tensors`.
@@ -53,9 +55,11 @@ def update(running_mean: Tensor, running_var: Tensor, batch: Batch, momentum: An
     """
     learns = batch.offsets is not None and batch.input.requires_grad
     if learns and (isinstance(momentum, Tensor) or momentum != 0):
-        momentum = _gain(batch, _following(running_mean, batch.offsets)).clamp(min=momentum)
+        momentum = _gain(batch, _register(running_mean, batch.offsets)).clamp(min=momentum)
     unbiased = batch.var * (batch.size / (batch.size - 1))
     for running, value in ((running_mean, batch.mean), (running_var, unbiased)):
+        # Torch's kernel counts no change either, so a graph from a pass in eval mode stays usable.
+        running = running if torch.compiler.is_compiling() or torch.jit.is_tracing() else running.data
         if running.dtype == value.dtype:
             running.lerp_(value, momentum)
         else:
@@ -63,7 +67,10 @@ def update(running_mean: Tensor, running_var: Tensor, batch: Batch, momentum: An
 
 
 def _gain(batch: Batch, running_mean: Tensor) -> Tensor:
-    """A Kalman gain, which takes the distance that noise cannot explain for drift. All sum over channels."""
+    """A Kalman gain, `drift / (drift + noise)`, of variances that are summed over the channels.
+
+    The drift is the usual one, plus as much of the squared distance to the batch as noise cannot explain.
+    """
     input, variance = batch.input, batch.var.sum()
     noise = variance
     if input.shape[0] > 1:  # samples are independent, and their pixels are not
@@ -75,8 +82,8 @@ def _gain(batch: Batch, running_mean: Tensor) -> Tensor:
     return 1 - (noise / uncertainty).nan_to_num()
 
 
-def _following(running_mean: Tensor, offsets: Any) -> Tensor:
-    """The running mean, which will now follow the next step of each weight."""
+def _register(running_mean: Tensor, offsets: Any) -> Tensor:
+    """Makes the running mean follow the next step of each weight, and returns it."""
     if offsets.weights and torch.compiler.is_compiling():
         return _follow_in_graph(running_mean, [each.detach() for each in offsets.weights], offsets.starts)
     _follow(running_mean, *offsets)
@@ -94,7 +101,10 @@ def _follow(running_mean: Tensor, weights: Sequence[Tensor], starts: Sequence[in
         ):
             part = running_mean if filters == channels else running_mean[start : start + filters]
             places = _followers.setdefault(weight.untyped_storage(), {})
-            places.setdefault(weight.storage_offset(), {})[part.data_ptr()] = part
+            means = places.setdefault(weight.storage_offset(), {})
+            means[part.data_ptr()] = part
+            if len(means) > _MAX_FOLLOWERS:
+                del means[next(iter(means))]
 
 
 @torch.library.custom_op("adderops::follow", mutates_args=())
@@ -132,7 +142,7 @@ def after_step(moves: Iterable[Move]) -> None:
     for weight, before, means in moves:
         change = before - _magnitudes(weight)
         for mean in means:
-            mean.add_(change.to(mean.device))
+            mean.data.add_(change.to(mean.device))
 
 
 def _magnitudes(weight: Tensor) -> Tensor:
