@@ -15,7 +15,7 @@ from adderops.layers.ghost import GhostBottleneck, GhostModule, GhostModuleV2
 from adderops.layers.norms import StableBatchNorm1d, StableBatchNorm2d
 from adderops.quantization import quantize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AdderConv1d",

@@ -98,6 +98,24 @@ ADDEROPS_API const char *adderops_fused_adder_conv_forward(const adderops_conv *
  * size, and has no data. */
 ADDEROPS_API adderops_conv_fn adderops_max_pool;
 
+/* CPU only: updates the running statistics after an adder layer. */
+
+typedef struct {
+  int64_t samples, channels, pixels, channels_last; /* of the input's leading samples, which show its noise */
+  double noise_per_scatter, drift_per_variance;
+  double momentum; /* the least gain */
+  double unbias;   /* the factor from the batch's variance to its estimate of the running one */
+} adderops_catch_up;
+
+typedef struct {
+  const float *input, *mean, *var;
+  float *running_mean, *running_var;
+} adderops_catch_up_tensors;
+
+ADDEROPS_API const char *adderops_catch_up_statistics(const adderops_catch_up *,
+                                                      const adderops_catch_up_tensors *,
+                                                      const adderops_runtime *);
+
 /* Adder convolution in the CUDA library. */
 
 typedef struct {

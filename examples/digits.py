@@ -27,11 +27,9 @@ class PlainAdder(nn.Conv2d):
 
 def network(layer: Callable[..., nn.Module]) -> nn.Module:
     """As in the paper, the first and last layers multiply, and BatchNorm follows every adder layer."""
-    # The stable norm keeps its statistics accurate on adder outputs, which lie far from zero.
-    norm = adderops.StableBatchNorm2d if layer is adderops.AdderConv2d else nn.BatchNorm2d
 
     def block(convolution: nn.Module, channels: int) -> nn.Module:
-        return nn.Sequential(convolution, norm(channels), nn.ReLU())
+        return nn.Sequential(convolution, nn.BatchNorm2d(channels), nn.ReLU())
 
     return nn.Sequential(
         block(nn.Conv2d(1, 16, 3, padding=1, bias=False), 16),

@@ -22,7 +22,7 @@ Group = dict[str, Any]
 _GAIN, _MAX_RATE = 1500, 0.3
 # An optimizer with smaller steps than this, in units of its rate, is one whose usual rate is 1, as Adadelta.
 _SMALL_STEP = 0.01
-# Keys in a user's group, and so in the optimizer's state dict. Each is there only if it is needed: the largest
+# Keys in a user's group, and so in the optimizer's state dict. Each is there only if needed: the largest
 # rate so far, and what the optimizer wrote into the adder weights' part of the group.
 _PEAK, _WRITTEN = "adder_peak_lr", "adder_group"
 

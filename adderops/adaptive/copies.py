@@ -62,8 +62,8 @@ class Copies:
             elif not _watched[id(match.weight)] or _normalises(optimizer, match.parameter):
                 self._undecided = matches
                 raise RuntimeError(
-                    f"this optimizer steps a copy of an adder weight of shape {tuple(match.weight.shape)}, which "
-                    "the adaptive rate cannot reach. Keep one copy for each parameter, and call "
+                    f"this optimizer steps a copy of an adder weight of shape {tuple(match.weight.shape)}, "
+                    "which the adaptive rate cannot reach. Keep one copy for each parameter, and call "
                     "adderops.adaptive_rate(copy, eta) on those of adder weights. With SGD, calling "
                     "adderops.rescale_gradients(model) before copying the gradients will do"
                 )

@@ -30,7 +30,7 @@ class _Record:
         # A mark is lost with the attributes, which `torch.utils.swap_tensors` exchanges under a parameter.
         self._attributes = list(map(vars, parameters))
         self.copies, self.stand_in = copies.Copies(parameters), StandIn(optimizer)
-        self.moves: list[running_statistics.Move] = []
+        self.moves: running_statistics.Moves | None = None
         self._takes_closure = "closure" in _first_argument(type(optimizer))
 
     def describes(self, parameters: Sequence[Tensor]) -> bool:
@@ -91,8 +91,9 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if record is None or optimizer is record.stand_in.optimizer:
         return
     record.stand_in.finish(optimizer)
-    moves, record.moves = record.moves, []
-    running_statistics.after_step(moves)
+    moves, record.moves = record.moves, None
+    if moves is not None:
+        running_statistics.after_step(moves)
 
 
 def _followed_by(closure: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:

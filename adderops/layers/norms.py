@@ -3,6 +3,9 @@
 Raw adder outputs lie hundreds of deviations from zero. On the CPU, torch sums channels-last and (N, C) input
 in plain float32, so its error grows with the batch. The Ghost operator's does not, so it runs
 these norms wherever they measure a batch. With running statistics they are torch's own.
+
+An `AdderOutput` sends torch's norms to the same operator. These need no such input, and can merge with the
+activation after them.
 """
 
 from typing import Any

@@ -143,7 +143,7 @@ for _name, _method in vars(Tensor).items():
 
 
 def wrap(output: Tensor, weights: Sequence[Tensor] = ()) -> Tensor:
-    """Makes a layer's new output an `AdderOutput`. `weights` holds the layer's weight if the output has its raw offset."""
+    """A layer's new output as an `AdderOutput`. `weights` holds the layer's weight if its form is raw."""
     if is_exporting():
         if not is_exporting_onnx():
             output = _wrap_in_graph(output, weights)

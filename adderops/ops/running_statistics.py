@@ -7,6 +7,7 @@ batches describes weights that are long gone. Two things close the gap:
 - For the rest, the momentum rises as far as the batch's sampling noise allows.
 """
 
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -14,10 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from adderops.ops.dispatch import operators_allowed
+from adderops import backends
+from adderops.ops import layout
+from adderops.ops.dispatch import is_plain, operators_allowed
 
 # How many samples of a batch estimate its noise. All would cost another pass over the maps.
-_SAMPLED = 16
+_SAMPLED = 8
 # The drift to expect in a step, in deviations, and a margin for the error of the noise's estimate. Both are
 # fitted to SGD at the paper's rate, with batches of 8 to 128.
 _DRIFT, _MARGIN = 0.15, 2
@@ -53,11 +56,14 @@ def update(running_mean: Tensor, running_var: Tensor, batch: Batch, momentum: An
 
     So `update_bn`, which takes no gradients, gets its exact average, and a momentum of 0 freezes a norm.
     """
+    unbias = batch.size / (batch.size - 1)
     learns = batch.offsets is not None and batch.input.requires_grad
     if learns and (isinstance(momentum, Tensor) or momentum != 0):
-        momentum = _gain(batch, _register(running_mean, batch.offsets)).clamp(min=momentum)
-    unbiased = batch.var * (batch.size / (batch.size - 1))
-    for running, value in ((running_mean, batch.mean), (running_var, unbiased)):
+        current = _register(running_mean, batch.offsets)
+        if _suits_cpu_kernel(batch, momentum, running_mean, running_var):
+            return _on_cpu(batch, momentum, unbias, running_mean, running_var)
+        momentum = _gain(batch, current).clamp(min=momentum)
+    for running, value in ((running_mean, batch.mean), (running_var, batch.var * unbias)):
         # Torch's kernel counts no change either, so a graph from a pass in eval mode stays usable.
         running = running if torch.compiler.is_compiling() or torch.jit.is_tracing() else running.data
         if running.dtype == value.dtype:
@@ -73,13 +79,47 @@ def _gain(batch: Batch, running_mean: Tensor) -> Tensor:
     """
     input, variance = batch.input, batch.var.sum()
     noise = variance
-    if input.shape[0] > 1:  # samples are independent, and their pixels are not
-        samples = input.detach()[:_SAMPLED].to(variance.dtype)
-        samples = samples.mean(tuple(range(2, input.dim()))) if input.dim() > 2 else samples
-        noise = samples.var(0).sum() * (_MARGIN / input.shape[0])
-    distance = batch.mean - running_mean
-    uncertainty = torch.maximum(distance.dot(distance), noise).add(variance, alpha=_DRIFT**2)
-    return 1 - (noise / uncertainty).nan_to_num()
+    if input.shape[0] > 1:
+        samples = input.detach()[:_SAMPLED]
+        if input.dim() > 2:  # samples are independent, and their pixels are not
+            samples = samples.mean(tuple(range(2, input.dim())), dtype=variance.dtype)
+        noise = (samples - batch.mean).square().sum() * _noise_per_scatter(samples.shape[0], input.shape[0])
+    drift = ((batch.mean - running_mean).square().sum() - noise).clamp(min=0) + _DRIFT**2 * variance
+    return (drift / (drift + noise)).nan_to_num()
+
+
+def _noise_per_scatter(samples: int, batch_size: int) -> float:
+    """From the squared distances of some samples to the batch's mean, to the variance of that mean."""
+    return _MARGIN / samples / (batch_size - 1)
+
+
+def _suits_cpu_kernel(batch: Batch, momentum: Any, *running: Tensor) -> bool:
+    input = batch.input
+    return (
+        is_plain((input, *running))
+        and input.is_cpu
+        and input.dtype == torch.float32
+        and input.shape[0] > 1
+        and layout.is_dense(input)
+        and not isinstance(momentum, Tensor)
+        and all(
+            each.dtype == torch.float32
+            and each.is_cpu
+            and each.is_contiguous()
+            and each.shape == batch.mean.shape
+            for each in running
+        )
+        and backends.select(None, input.device, input.dtype) == "cpu"
+    )
+
+
+def _on_cpu(batch: Batch, momentum: float, unbias: float, *running: Tensor) -> None:
+    kernels, input = backends.kernels("cpu", "running_statistics"), batch.input
+    count, channels, *size = input.shape
+    samples = min(count, _SAMPLED)
+    shape = samples, channels, math.prod(size), not input.is_contiguous()
+    params = kernels.CatchUp(*shape, _noise_per_scatter(samples, count), _DRIFT**2, momentum, unbias)
+    kernels.catch_up(params, input, batch.mean, batch.var, *running)
 
 
 def _register(running_mean: Tensor, offsets: Any) -> Tensor:
@@ -122,29 +162,33 @@ def _is_real(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
 
 
-class Move(NamedTuple):
-    stepped: Tensor
-    magnitudes: Tensor  # each filter's `sum(abs(w))` before the step
-    means: Iterable[Tensor]
+class Moves(NamedTuple):
+    """What `after_step` needs."""
+
+    weights: list[Tensor]
+    magnitudes: Sequence[Tensor]  # `abs(w)` before the step
+    means: list[Iterable[Tensor]]
 
 
-def before_step(weights: Iterable[tuple[Tensor, Tensor]]) -> list[Move]:
-    """What `after_step` needs. Each pair is a layer's weight, and the parameter that is stepped for it."""
-    moves = []
-    for weight, stepped in weights if _followers else ():
+@torch.no_grad()
+def before_step(pairs: Iterable[tuple[Tensor, Tensor]]) -> Moves | None:
+    """Each pair is a layer's weight, and the parameter that is stepped for it."""
+    weights, means = [], []
+    for weight, stepped in pairs if _followers else ():
         places = _followers.get(weight.untyped_storage()) if weight.dim() > 1 and _is_real(weight) else None
-        if places and (means := places.pop(weight.storage_offset(), None)):
-            moves.append(Move(stepped, _magnitudes(stepped), means.values()))
-    return moves
+        if places and (own := places.pop(weight.storage_offset(), None)):
+            weights.append(stepped)
+            means.append(own.values())
+    return Moves(weights, torch._foreach_abs(weights), list(means)) if weights else None
 
 
-def after_step(moves: Iterable[Move]) -> None:
-    for weight, before, means in moves:
-        change = before - _magnitudes(weight)
-        for mean in means:
-            mean.data.add_(change.to(mean.device))
-
-
-def _magnitudes(weight: Tensor) -> Tensor:
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    return weight.detach().abs().sum(tuple(range(1, weight.dim())), dtype=wide)
+@torch.no_grad()
+def after_step(moves: Moves) -> None:
+    torch._foreach_sub_(list(moves.magnitudes), torch._foreach_abs(moves.weights))
+    means, shifts = [], []
+    for changes, own in zip(moves.magnitudes, moves.means, strict=True):
+        shift = changes.sum(tuple(range(1, changes.dim())))
+        for mean in own:
+            means.append(mean.data)
+            shifts.append(shift if shift.device == mean.device else shift.to(mean.device))
+    torch._foreach_add_(means, shifts)
