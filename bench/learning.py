@@ -23,7 +23,8 @@ Data = tuple[Tensor, Tensor]
 Make = Callable[[], nn.Module]
 
 TRAINING = 8000  # of MNIST's 10,000 test images. The others are scored
-STEPS, SEEDS = 300, 3
+# At 300 steps, half of the U-Nets of either kind have yet to tell the digits apart.
+STEPS, SEGMENTATION_STEPS, SEEDS = 300, 700, 3
 OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
     "AdamW": partial(optim.AdamW, lr=1e-3),
     "RMSprop": partial(optim.RMSprop, lr=1e-3),
@@ -130,17 +131,17 @@ def header(corner: str, columns: list[str]) -> None:
 def compare_optimizers(data: Data) -> None:
     def trained(make: Make, optimizer_name: str, data: Data, seed: int) -> float:
         torch.manual_seed(seed)
-        model = make()
+        model, count = make(), STEPS if data[1].dim() == 1 else SEGMENTATION_STEPS
         optimizer = OPTIMIZERS[optimizer_name](model.parameters())
-        schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-        for _ in steps(model, optimizer, data, STEPS, 32):
+        schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, count)
+        for _ in steps(model, optimizer, data, count, 32):
             schedule.step()
         return score(model, data)
 
     networks: dict[str, tuple[Make, Make, Data]] = {
         "CNN, raw layers": (partial(cnn, adderops.AdderConv2d), cnn, data),
         "CNN, converted": (converted(cnn), cnn, data),
-        "U-Net, converted": (converted(UNet), UNet, strokes(data)),
+        "U-Net, converted, 700 steps": (converted(UNet), UNet, strokes(data)),
         "Transformer, converted": (converted(Transformer), Transformer, data),
     }
     header("Adder / twin", list(OPTIMIZERS))
