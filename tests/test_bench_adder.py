@@ -14,7 +14,8 @@ LAYERS = [
     square("unpadded", 1, 4, 8, 5),
     square("strided", 4, 6, 8, 3, 2, 1, 2, batch=2),
     square("odd", 2, 3, 7, 3, 2, 1, batch=2),
-    square("shortcut", 3, 4, 6, 1, 2, batch=2),
+    # With fewer channels, torch's own channels-last weight gradient overruns its memory under AVX2.
+    square("shortcut", 8, 8, 6, 1, 2, batch=2),
     square("depthwise", 4, 4, 5, 3, 1, 1, 4, batch=2),
     Layer("oblong", 3, 4, (7, 11), (2, 3), (2, 1), (1, 2), (1, 3), batch=2),
     Layer("signal", 2, 3, (1, 40), (1, 7), (1, 3), (0, 2), (1, 2)),
