@@ -30,7 +30,8 @@ def fresh(name, stage="converted", **options):
 
 
 def assert_old_results(model, name, stage="converted"):
-    assert_close(model(INPUT), SAVED[name, stage][1], atol=1e-4, rtol=1e-4)
+    """Instruction sets round raw sums differently, which may also move a quantized input by a level."""
+    assert_close(model(INPUT), SAVED[name, stage][1], atol=0.1 if stage == "quantized" else 1e-2, rtol=0)
 
 
 @every_model

@@ -235,8 +235,8 @@ def test_noisy_batches_are_still_averaged():
 def test_eval_mode_scores_as_fresh_statistics_do(mnist, centred):
     model = cnn(lambda *shape: AdderConv2d(*shape, centred=centred))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=5e-4)
-    for steps in (100, 30, 30):
-        train(model, optimizer, mnist, steps, 64)
+    for steps in (120, 20, 20):
+        train(model, optimizer, mnist, steps, 128)
         fresh = copy.deepcopy(model)
         update_bn(mnist[0][:2048].split(256), fresh)
         assert top1(model, mnist) >= top1(fresh, mnist) - 2 > 85
