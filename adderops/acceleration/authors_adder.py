@@ -37,7 +37,6 @@ def _ours(theirs: Any) -> AdderConv2d:
     outputs, inputs, *kernel = theirs.adder.shape
     layer = AdderConv2d(inputs, outputs, kernel, theirs.stride, theirs.padding, bias=False, device="meta")
     layer.weight, layer.bias = theirs.adder, theirs._parameters.get("b")
-    layer.mark_weight()
     return layer.train(theirs.training)
 
 

@@ -54,7 +54,6 @@ def build(form: Form, old: Any, weight: nn.Parameter, bias: nn.Parameter | None,
         return layer.train(old.training)
     layer = adder(**arguments, bias=False, device="meta", **options)
     layer.weight, layer.bias = weight, bias
-    layer.mark_weight()
     if form == Form.NORMED:
         layer = nn.Sequential(layer, norm(len(weight), device=weight.device, dtype=weight.dtype))
         # A model's forward may read them, as in `x.view(-1, self.fc.in_features)`.

@@ -42,7 +42,6 @@ class AdderLayer(AdderModule):
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(shape[0])) if bias else None)
         self.centred, self.eta, self.input_grad, self.weight_grad = centred, eta, input_grad, weight_grad
         self.reset_parameters()
-        self.mark_weight()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight)

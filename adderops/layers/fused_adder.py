@@ -83,7 +83,6 @@ class FusedAdder(AdderModule):
         self.padding = padding if self.padding_mode == "zeros" else (0, 0, 0, 0)
         self.dilation = (*ones, *getattr(layer, "dilation", ()))
         self.groups = getattr(layer, "groups", 1)
-        self.mark_weight()
         self.eval()
 
     @property

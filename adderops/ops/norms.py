@@ -66,10 +66,8 @@ def call(
 
 
 def as_maps(input: Tensor) -> Tensor:
-    if input.dim() == 2:
-        return (
-            input.unsqueeze(1).unsqueeze(1).permute(0, 3, 1, 2)
-        )  # channels-last, to vectorise over features
+    if input.dim() == 2:  # channels-last, to vectorise over features
+        return input.unsqueeze(1).unsqueeze(1).permute(0, 3, 1, 2)
     return input if input.dim() == 4 else input.contiguous().flatten(2).unsqueeze(2)
 
 
@@ -84,9 +82,8 @@ def _batch_norm(input: Tensor, offsets: Offsets, norm: Arguments) -> tuple[Tenso
         output, mean, var, _, _ = call_ghost(maps, None, None, *first, *NO_NORM, *options, backends.chosen())
     else:  # a shift changes neither the result nor its gradient
         var, mean = torch.var_mean(maps.detach().to(wide), (0, 2, 3), correction=0)
-        output = F.batch_norm(maps - mean[:, None, None], None, None, weight, bias, True, 0, norm.eps).to(
-            input.dtype
-        )
+        shifted = maps - mean[:, None, None]
+        output = F.batch_norm(shifted, None, None, weight, bias, True, 0, norm.eps).to(input.dtype)
     batch = Batch(input, offsets, mean, var, input.numel() // input.shape[1])
     return output if input.dim() == 4 else output.reshape(input.shape), batch
 
