@@ -39,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     torch.backends.cudnn.benchmark = True
     try:
         importlib.import_module(f"{suites.__name__}.{session.suite}").run(session)
+        session.take_profiles()
     finally:  # an interrupted run keeps what it has measured
         session.record.save(session.path.with_suffix(".json"))
         text = report.markdown(session.record)

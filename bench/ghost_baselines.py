@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bench.gpu_tools import replayed
 from bench.records import Row
 from bench.session import Contender, geometric_mean
 from bench.timing import Call
@@ -81,16 +82,7 @@ def frozen(model: nn.Module, x: Tensor, graphs: bool = False) -> Contender:
 
 def graphed(contender: Contender) -> Contender:
     """Replayed from a CUDA graph."""
-
-    def build() -> Call:
-        call, graph = contender.build(), torch.cuda.CUDAGraph()
-        for _ in range(3):
-            call()
-        with torch.cuda.graph(graph):
-            call()
-        return lambda weights=call: graph.replay()  # type: ignore[misc]  # holding the call keeps its tensors
-
-    return Contender(build, contender.context)
+    return Contender(lambda: replayed(contender.build()), contender.context, contender.scale)
 
 
 def settled(contender: Contender, warm: bool) -> Contender:

@@ -116,6 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
         add = parser.add_argument
         add("--stage", nargs="+", choices=[*GROUPS, *stages("cpu", results)], help="default: all")
+        add("--skip", nargs="+", choices=list(stages("cpu", results)), default=(), help="stages to leave out")
         add("--out", type=Path, default=Path("results/gpu"), metavar="DIR", help="default: %(default)s")
         add("--seconds", type=float, help="the time limit; default: the sum of the stages' own")
         add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses the command")
@@ -125,7 +126,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.out.mkdir(parents=True, exist_ok=True)
         every = stages(options.device, results)
         wanted = {name for each in options.stage or every for name in GROUPS.get(each, [each])}
-        plan = {name: stage for name, stage in every.items() if name in wanted}
+        plan = {name: stage for name, stage in every.items() if name in wanted - {*options.skip}}
         seconds = options.seconds or sum(stage.seconds for stage in plan.values())
         passed = run(plan, seconds, results, options.out, _environment(options.device))
     print(_outcomes(json.loads((options.out / "gpu.json").read_text())))

@@ -8,23 +8,26 @@ from typing import NamedTuple
 
 # Named here, so that the command itself imports nothing of the package that it checks.
 WORKLOADS = ("adder", "ghost", "inference")
-COMPILED = ("compiled unfold", "compiled taps nchw", "compiled taps nhwc")
 
 _PYTHON = [sys.executable, "-m"]
+_OURS = "(ours|triton|fused|unfused|quantized)( .*)?"
 _EAGER = "(?!.*compile).*"  # compiling a whole network takes minutes
-# Each suite's limit in seconds, and its contenders.
+# Each suite's limit in seconds, and its contenders. `models` and `ghostnet` also profile their kernels.
 _SUITES = {
-    "layers": (80, ".*"),
-    "models": (60, ".*"),
+    "rates": (60, ".*"),
+    "models": (80, "(?!unfold).*"),
+    "ghostnet": (80, _EAGER),
     "fused": (25, _EAGER),
     "quantized": (35, _EAGER),
     "ghost_modules": (30, _EAGER),
-    "ghostnet": (35, _EAGER),
-    "sweep": (55, "(ours|cuda) .*"),
 }
+_REALISTIC = "realistic or authors"
 
 # Each takes under ten minutes, and needs nothing that an earlier command has left.
-GROUPS = {"check": ("build", "tests", "large", "sanitizer"), "time": ("build", "compile", *_SUITES)}
+GROUPS = {
+    "check": ("build", "realistic", "tests", "large", "sanitizer"),
+    "time": ("build", "compile", *_SUITES),
+}
 
 
 class Stage(NamedTuple):
@@ -49,24 +52,23 @@ def stages(device: str, results: Path) -> dict[str, Stage]:
             *options,
         ]
 
-    def warm(name: str, only: str, cases: str = "") -> list[str]:
-        command = suite(name, only, "--rehearse", "--filter", cases, out=Path(tempfile.mkdtemp(dir=results)))
+    def warm(name: str, only: str) -> list[str]:
+        command = suite(name, only, "--rehearse", out=Path(tempfile.mkdtemp(dir=results)))
         return ["env", "OMP_NUM_THREADS=1", "TORCHINDUCTOR_COMPILE_THREADS=1", *command]
 
     # Compiling side by side beforehand leaves the timed stages their time for timing.
-    warming = [warm("layers", form, cases) for form in COMPILED for cases in ("resnet50", "^(?!resnet50)")]
-    warming += [warm(name, "(ours|fused|unfused|quantized)( .*)?") for name in _SUITES]
-    workers = str(min(os.cpu_count() or 1, 14))  # each holds a CUDA context
+    warming = [warm(name, _OURS) for name in _SUITES]
+    workers = "-n", str(min(os.cpu_count() or 1, 14)), "--dist", "worksteal"  # each holds a CUDA context
+    # The most valuable results come first.
     return {
         "build": Stage(80, "build", [_build(device)]),
-        "tests": Stage(
-            310, "tests", [_pytest("-k", "not 2_to_the_31", "-n", workers, "--dist", "worksteal")]
-        ),
+        "realistic": Stage(80, "tests", [_pytest("-k", _REALISTIC, *workers)]),
+        "compile": Stage(100, "bench", warming),
+        **{name: Stage(seconds, "bench", [suite(name, only)]) for name, (seconds, only) in _SUITES.items()},
+        "tests": Stage(240, "tests", [_pytest("-k", f"not (2_to_the_31 or {_REALISTIC})", *workers)]),
         # Alone, since the other tests' workers would leave these too little memory.
         "large": Stage(60, "tests", [_pytest("-k", "2_to_the_31", "-n", "1", "tests/test_gpu.py")]),
         "sanitizer": Stage(110, "sanitizer", _sanitized(device)),
-        "compile": Stage(160, "bench", warming),
-        **{name: Stage(seconds, "bench", [suite(name, only)]) for name, (seconds, only) in _SUITES.items()},
     }
 
 

@@ -26,6 +26,8 @@ class Row:
     results: dict[str, Result] = dataclasses.field(default_factory=dict)
     errors: dict[str, str] = dataclasses.field(default_factory=dict)
     facts: dict[str, float | str] = dataclasses.field(default_factory=dict)
+    # For each contender that was profiled on a GPU, its kernels' names and seconds.
+    launches: dict[str, list[tuple[str, float]]] = dataclasses.field(default_factory=dict)
 
     def time(self, contender: str) -> float:
         """The median, or NaN if the contender did not run."""

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from bench.records import Record, Row, Target
 
+_PROFILED_KERNELS = 20
+
 
 def progress(row: Row) -> str:
     times = ", ".join(f"{name} {_time_cell(row, name)}" for name in _contenders([row]))
@@ -34,6 +36,7 @@ def markdown(record: Record) -> str:
             parts.append(table(["Peak MiB", *names], peaks))
         if any(result.scale != 1 for row in rows for result in row.results.values()):
             parts.append("`~`: measured on part of the batch and scaled up. The JSON holds the factor.")
+        parts += [_profile(row, name) for row in rows for name in row.launches]
         parts += [f"{name} failed on {row.case}: {why}" for row in rows for name, why in row.errors.items()]
     if record.targets:
         parts += ["## Summary", table(["", "Measured", "Target", ""], [*map(_target_line, record.targets)])]
@@ -88,6 +91,16 @@ def plot(records: Sequence[Record], path: Path) -> None:
 def _tables(record: Record) -> dict[str, list[Row]]:
     titles = _distinct(row.table for row in record.rows)
     return {title: [row for row in record.rows if row.table == title] for title in titles}
+
+
+def _profile(row: Row, contender: str) -> str:
+    kernels: dict[str, list[float]] = {}
+    for name, seconds in row.launches[contender]:
+        kernels.setdefault(name, []).append(seconds)
+    ranked = sorted(kernels.items(), key=lambda each: -sum(each[1]))
+    lines = [("All", [each for times in kernels.values() for each in times]), *ranked[:_PROFILED_KERNELS]]
+    cells = [[name, str(len(times)), _number(sum(times) * 1e3)] for name, times in lines]
+    return table([f"Kernels of {row.case}, {contender}", "Launches", "ms"], cells)
 
 
 def _contenders(rows: Iterable[Row]) -> list[str]:

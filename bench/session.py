@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from bench import machine, report
+from bench import gpu_tools, machine, report
 from bench.memory import peak_bytes
 from bench.records import Record, Result, Row, Target
 from bench.timing import Call, Context, Timing, interleave, sample
@@ -54,6 +54,7 @@ class Session:
 
     def __post_init__(self) -> None:
         self.record = Record(self.suite, self.device.type, machine.describe(self.device))
+        self._to_profile: list[tuple[Row, str, Call, Context]] = []
         if self.rehearse:
             self.note("A rehearsal: these times include compilation and mean nothing.")
 
@@ -76,12 +77,13 @@ class Session:
         contenders: Mapping[str, Contender | Callable[[], Call]],
         *,
         memory: bool = False,
+        profile: bool = False,
         seconds: float | None = None,
     ) -> Row:
         """Time one case as a row of `table`. Ours comes first: the plot is relative to it.
 
         A contender that raises is recorded as failed, the others go on, and the command ends in failure.
-        Figures added to the row's `facts` become further columns.
+        Figures added to the row's `facts` become further columns. With `profile`, a GPU's kernels are listed.
         """
         row, ready = Row(table, case), {}
         for name, given in contenders.items():
@@ -107,10 +109,18 @@ class Session:
                 peak = round(peak_bytes(call, self.device) * scale) if memory else None
             times = timing.median * scale, timing.p10 * scale, timing.p90 * scale
             row.results[name] = Result(*times, timing.samples, peak, scale)
+            if profile and self.device.type == "cuda" and not self.rehearse:
+                self._to_profile.append((row, name, call, contender.context))
         self.rows.append(row)
         print(report.progress(row), file=sys.stderr, flush=True)
         self.record.save(self.path.with_suffix(".json"))
         return row
+
+    def take_profiles(self) -> None:
+        """After all timings, because the profiler slows the launches that follow it."""
+        for row, name, call, context in self._to_profile:
+            with context():
+                row.launches[name] = gpu_tools.launches(call)
 
     def note(self, text: str) -> None:
         self.record.notes.append(text)

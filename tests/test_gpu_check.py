@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from bench import gpu_check, gpu_stages, gpu_workload
-from bench.adder import formulas
 from bench.gpu_stages import Stage
 from bench.records import Record, Result, Row
 
@@ -42,9 +41,8 @@ def test_the_stages_name_what_exists_and_each_group_fits_ten_minutes(device, tmp
     stages = gpu_stages.stages(device, tmp_path)
     commands = [command for stage in stages.values() for command in stage.commands]
     suites = {command[command.index("bench") + 1] for command in commands if "bench" in command}
-    assert {"layers", "models"} <= suites <= {path.stem for path in gpu_check.ROOT.glob("bench/suites/*.py")}
+    assert {"rates", "models"} <= suites <= {path.stem for path in gpu_check.ROOT.glob("bench/suites/*.py")}
     assert tuple(gpu_workload.PARTS) == gpu_stages.WORKLOADS
-    assert tuple(formulas.COMPILED) == gpu_stages.COMPILED
     assert {name for group in gpu_stages.GROUPS.values() for name in group} == set(stages)
     for group in gpu_stages.GROUPS.values():
         assert sum(stages[name].seconds for name in group) <= 570

@@ -1,6 +1,5 @@
 """Who computes one pass of one layer."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 
@@ -24,11 +23,9 @@ Operands = tuple[Tensor, Tensor, Tensor]  # the upstream gradient, the input and
 
 
 def our_backends(device: torch.device) -> dict[str, Context]:
-    """On a CPU the backend is named, so that a missing library fails and the reference is never timed."""
-    if device.type == "cpu":
-        return {"ours": functools.partial(adderops.use_backend, "cpu")}
-    named = {name: functools.partial(adderops.use_backend, name) for name in ("triton", "cuda")}
-    return {"ours": contextlib.nullcontext, **named}
+    """Each is named, so that a missing library fails. "ours" is the default of a whole install."""
+    names = {"ours": "cpu"} if device.type == "cpu" else {"ours": "cuda", "triton": "triton"}
+    return {name: functools.partial(adderops.use_backend, backend) for name, backend in names.items()}
 
 
 def laid_out(operands: Operands, layout: str) -> Operands:

@@ -1,7 +1,8 @@
 """GhostNet 1.0 at 224x224: inference after `fuse`, and a training step, beside timm and the runtimes."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import timm
@@ -50,6 +51,8 @@ def _inference(session: Session, case: str, ours: nn.Module, theirs: nn.Module, 
         "fused": baselines.inference(ours, x, adderops.fuse),
         "unfused": baselines.inference(ours, x),
     }
+    if x.is_cuda:
+        contenders["triton fused"] = _on_triton(contenders["fused"])
     for suffix, layout in LAYOUTS.items():
         contenders[f"timm{suffix}"] = baselines.inference(*arranged(theirs, x, layout))
     contenders["compile"] = baselines.frozen(*arranged(theirs, x, torch.channels_last))
@@ -61,7 +64,16 @@ def _inference(session: Session, case: str, ours: nn.Module, theirs: nn.Module, 
         contenders["graphed compile"] = baselines.frozen(
             *arranged(theirs, x, torch.channels_last), graphs=True
         )
-    return session.measure("Inference", case, contenders, seconds=0.5)
+    return session.measure("Inference", case, contenders, profile=True, seconds=0.5)
+
+
+def _on_triton(contender: Contender) -> Contender:
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        with contender.context(), adderops.use_backend("triton"):
+            yield
+
+    return Contender(contender.build, context)
 
 
 def _step(model: nn.Module, x: Tensor, prepare: Callable[[Any], Any] = lambda model: model) -> Contender:
@@ -81,11 +93,15 @@ def _step(model: nn.Module, x: Tensor, prepare: Callable[[Any], Any] = lambda mo
 
 def _training(session: Session, case: str, ours: nn.Module, theirs: nn.Module, x: Tensor) -> Row:
     contenders = {"ours": _step(copy.deepcopy(ours), x)}
+    if x.is_cuda:
+        contenders["triton"] = _on_triton(_step(copy.deepcopy(ours), x))
     contenders["accelerated"] = _step(*arranged(adderops.accelerate(theirs), x, torch.channels_last))
     for suffix, layout in LAYOUTS.items():
         contenders[f"timm{suffix}"] = _step(*arranged(theirs, x, layout))
     contenders["compile"] = _step(*arranged(theirs, x, torch.channels_last), baselines.compiled)
-    return session.measure("Training step", case, contenders, memory=True, seconds=1.5)
+    return session.measure(
+        "Training step", case, contenders, memory=True, profile=True, seconds=1.5 if x.is_cpu else 0.4
+    )
 
 
 def _targets(session: Session, rows: dict[tuple[str, bool], Row]) -> None:

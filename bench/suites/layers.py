@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from bench.adder import ceiling, contenders, formulas
 from bench.adder.shapes import LARGE_TERMS, LAYOUTS, Layer, layers
+from bench.ghost_baselines import graphed
 from bench.records import Row
 from bench.session import Session, geometric_mean, least
 
@@ -39,7 +40,9 @@ def run(session: Session) -> None:
             operands = layer.tensors(session.device)
             for which in contenders.PASSES:
                 everyone = contenders.everyone(layer, which, operands)
-                row = session.measure(which.capitalize(), str(layer), everyone, memory=True)
+                if not on_cpu:
+                    everyone = {name: graphed(each) for name, each in everyone.items()}
+                row = session.measure(which.capitalize(), str(layer), everyone, memory=on_cpu)
                 floor = limits.floor(layer, which)
                 points += [_Point(layer, which, each, row, floor.moving, floor.seconds) for each in LAYOUTS]
                 _add_facts(row, points[-len(LAYOUTS) :], on_cpu)
@@ -96,10 +99,5 @@ def _cpu_summary(session: Session, points: list[_Point]) -> None:
 def _gpu_summary(session: Session, points: list[_Point]) -> None:
     for which in contenders.PASSES[:2]:
         large = [p for p in points if p.which == which and p.layer.batch >= 64]
-        wide = [p for p in large if p.layer.network in ("resnet50", "vgg-small")]
-        for name, goal in (("ours", 11), ("triton", 8), ("cuda", None)):
-            rate = geometric_mean(p.layer.terms / p.time(name) / 1e12 for p in wide)
-            title = f"{which.capitalize()}, ResNet-50 and VGG-small: 1e12 terms/s, {name} (goal on an H100)"
-            session.target(title, rate, at_least=goal)
         title = f"{which.capitalize()}, batch 64 and up: speed-up on the best baseline"
         _speed_ups(session, title, large, [*formulas.COMPILED, "cdist", "unfold"], 5)

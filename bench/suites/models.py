@@ -12,6 +12,7 @@ from torch import nn
 import adderops
 from bench.adder import contenders, formulas
 from bench.adder.shapes import LAYOUTS
+from bench.gpu_tools import replayed
 from bench.records import Row
 from bench.session import Contender, Session, greatest, least
 from bench.timing import Call
@@ -51,7 +52,10 @@ def run(session: Session) -> None:
             name = f"{case.model} b{case.batch}"
             if session.wants(f"{case.table} {name}"):
                 everyone = _contenders(case, session)
-                session.measure(case.table, name, everyone, memory=case.table != _GRAPH, seconds=1)
+                eager, profile = case.table != _GRAPH, case.table == _GRAPH or case.model == "resnet50"
+                session.measure(
+                    case.table, name, everyone, memory=eager, profile=profile, seconds=1 if on_cpu else 0.3
+                )
     finally:
         (_cpu_summary if on_cpu else _gpu_summary)(session)
 
@@ -104,26 +108,7 @@ def _build(case: _Case, device: torch.device, layer: str | formulas.Formula, lay
         optimizer.step()
         optimizer.zero_grad()
 
-    return _captured(step) if case.table == _GRAPH else step
-
-
-def _captured(step: Call) -> Call:
-    # Kernels are compiled and chosen, and the optimizer's state is made, before the capture.
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            step()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-
-    # The graph holds bare addresses, so the closure that owns the model and the batch must live on.
-    def replay(owner: Call = step) -> None:
-        graph.replay()
-
-    return replay
+    return replayed(step) if case.table == _GRAPH else step
 
 
 def _faster(row: Row, name: str) -> str:
