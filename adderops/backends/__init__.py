@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +15,8 @@ from adderops.backends.interface import Backend
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 
-# Asked in this order, before the reference backend, when the user names none. Triton leads until the CUDA
-# kernels have passed on a GPU. A preference by shape, once measured, would reorder this in `select`.
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+# Asked in this order, before the reference backend, when the user names none.
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 
 class _Choice(threading.local):
@@ -33,11 +33,20 @@ _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's calls, and their backward passes, on one backend. A call it cannot run raises."""
+    """Run this thread's calls, and their backward passes, on one backend. A call it cannot run raises.
+
+    What activation checkpointing recomputes is a new call, so it follows the block around `backward`.
+    """
     _check_name(name)
     previous, _choice.name = _choice.name, name
     try:
-        yield
+        if torch.compiler.is_dynamo_compiling():  # a graph holds the name, and cannot hold the switch below
+            yield
+        else:
+            # Autograd would recompute a GPU's layers on a thread of its own, which all callers share and to
+            # which no public state of Python's travels. This keeps the block's backward passes on its thread.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
     finally:
         _choice.name = previous
 
@@ -71,12 +80,32 @@ def kernels(name: str, operator: str) -> Any:
 @functools.cache
 def _resolve(name: str | None, device: torch.device, dtype: torch.dtype) -> str:
     if not name:
-        preferred = _PREFERRED.get(device.type, ())
-        return next((each for each in preferred if not load(each).refusal(device, dtype)), "reference")
+        return _default(device, dtype)
     _check_name(name)
     if reason := load(name).refusal(device, dtype):
         raise RuntimeError(f"the {name!r} backend cannot run {dtype} tensors on {device}: {reason}")
     return name
+
+
+def _default(device: torch.device, dtype: torch.dtype) -> str:
+    refusals = []
+    for name in _PREFERRED.get(device.type, ()):
+        if not (reason := load(name).refusal(device, dtype)):
+            return name
+        refusals.append(f"{name}: {reason}")
+    if device.type not in ("cpu", "meta"):
+        _warn_of_reference(device.type, tuple(refusals))
+    return "reference"
+
+
+@functools.cache  # one warning serves all the cards and dtypes that share its reasons
+def _warn_of_reference(device_type: str, refusals: tuple[str, ...]) -> None:
+    lines = (
+        f"adderops runs these {device_type} tensors on its slow reference backend, as no other takes them.",
+        *refusals,
+        "ADDEROPS_BACKEND=reference accepts this without a warning.",
+    )
+    warnings.warn("\n  ".join(lines), stacklevel=2)
 
 
 def _check_name(name: str) -> None:
