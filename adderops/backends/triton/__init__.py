@@ -4,8 +4,10 @@ import functools
 
 import torch
 
-# The oldest that Triton supports.
-MIN_CAPABILITY = (8, 0)
+# The oldest that our kernels are known to compile for: a V100.
+MIN_CAPABILITY = (7, 0)
+# The oldest that Triton itself promises. A card between the two gets a trial.
+_PROMISED_CAPABILITY = (8, 0)
 
 
 def describe() -> str:
@@ -26,10 +28,16 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     if torch.version.cuda is None or not torch.cuda.is_available():
         return "torch finds no NVIDIA GPU"
     if (capability := torch.cuda.get_device_capability(device)) < MIN_CAPABILITY:
-        return "Triton needs compute capability {}.{}, and this GPU has {}.{}".format(
+        return "the kernels need compute capability {}.{}, and this GPU has {}.{}".format(
             *MIN_CAPABILITY, *capability
         )
-    return _launcher_error()
+    if reason := _launcher_error():
+        return reason
+    if capability >= _PROMISED_CAPABILITY:
+        return None
+    from adderops.backends.triton import trial
+
+    return trial.compiler_error(*capability)
 
 
 @functools.cache
