@@ -46,7 +46,7 @@ def _difference(theirs: Any) -> str | None:
         max(1, size - 2 * padding) + stride
         for size, padding, stride in zip(ours.kernel_size, ours.padding, ours.stride, strict=True)
     )
-    input = probe.samples(ours.in_channels, height, width + 1)
+    input = probe.samples(theirs, ours.in_channels, height, width + 1)
     expected = probe.run(ours, input)
     rescale_gradients(ours)  # as the authors' backward does before it returns
     expected |= _gradients(ours.weight, ours.bias)

@@ -78,7 +78,7 @@ def _difference(theirs: nn.Module, adopt: _Adopt) -> str | None:
     ours = copy_model(theirs)
     adopt(ours)
     first: Any = next(each for each in theirs.modules() if hasattr(each, "in_channels"))
-    input = probe.samples(first.in_channels, 4, 5)
+    input = probe.samples(theirs, first.in_channels, 4, 5)
     for training in (True, False):
         found, expected = (_results(layer.train(training), input) for layer in (theirs, ours))
         if reason := probe.difference(found, expected, _TOLERANCE, training):
