@@ -98,24 +98,6 @@ ADDEROPS_API const char *adderops_fused_adder_conv_forward(const adderops_conv *
  * size, and has no data. */
 ADDEROPS_API adderops_conv_fn adderops_max_pool;
 
-/* CPU only: updates the running statistics after an adder layer. */
-
-typedef struct {
-  int64_t samples, channels, pixels, channels_last; /* of the input's leading samples, which show its noise */
-  double noise_per_scatter, drift_per_variance;
-  double momentum; /* the least gain */
-  double unbias;   /* the factor from the batch's variance to its estimate of the running one */
-} adderops_catch_up;
-
-typedef struct {
-  const float *input, *mean, *var;
-  float *running_mean, *running_var;
-} adderops_catch_up_tensors;
-
-ADDEROPS_API const char *adderops_catch_up_statistics(const adderops_catch_up *,
-                                                      const adderops_catch_up_tensors *,
-                                                      const adderops_runtime *);
-
 /* Adder convolution in the CUDA library. */
 
 typedef struct {
@@ -140,7 +122,46 @@ ADDEROPS_API const char *adderops_cuda_conv_workspace(const adderops_conv *,
                                                       const adderops_workspace_tensors *,
                                                       const adderops_runtime *);
 
+/* CUDA only: the kernels around cuDNN's weight gradient, which adderops/backends/convolution_weight_grad.py
+ * defines. */
+
+typedef struct {
+  adderops_layout input, grad, centred; /* the input need not be dense */
+  int64_t padding[2];
+  int64_t dtype; /* of the input */
+} adderops_centring;
+
+typedef struct {
+  const void *input, *grad;
+  void *centred, *summary;
+} adderops_centring_tensors;
+
+typedef struct {
+  adderops_centring centring;
+  adderops_layout products, weight;
+} adderops_correction;
+
+typedef struct {
+  const void *products, *weight, *summary;
+  void *result;
+} adderops_correction_tensors;
+
+/* The size of the summary. */
+ADDEROPS_API const char *adderops_cuda_centre_workspace(const adderops_centring *,
+                                                        const adderops_workspace_tensors *,
+                                                        const adderops_runtime *);
+ADDEROPS_API const char *adderops_cuda_centre(const adderops_centring *, const adderops_centring_tensors *,
+                                              const adderops_runtime *);
+ADDEROPS_API const char *adderops_cuda_correct(const adderops_correction *,
+                                               const adderops_correction_tensors *, const adderops_runtime *);
+
 /* The Ghost operator, which adderops/backends/ghost_interface.py defines. */
+
+typedef struct {
+  double momentum;
+  int64_t samples, pixel_step;
+  double noise_per_scatter, drift_per_variance;
+} adderops_tracking;
 
 typedef struct {
   int64_t input[4], output[4]; /* NCHW sizes */
@@ -153,6 +174,7 @@ typedef struct {
   int64_t dtype;               /* of every map; beside 16-bit maps, all else is float32 */
   int64_t batch_statistics[2]; /* of the first and the second norm */
   double eps[2];
+  adderops_tracking tracking[2];
 } adderops_ghost;
 
 /* Each may be NULL, mean and var together. With batch statistics the forward pass writes those two. */
@@ -165,6 +187,12 @@ typedef struct {
   void *weight, *bias; /* both or neither NULL */
 } adderops_norm_grad;
 
+/* Without a mean, the forward pass updates nothing. The count may be NULL. */
+typedef struct {
+  float *mean, *var;
+  int64_t *count;
+} adderops_running;
+
 typedef struct {
   const void *input, *weight, *residual;
   void *output; /* backward: the output's gradient */
@@ -174,6 +202,7 @@ typedef struct {
   /* On the CPU: float32 maps like the input, for the backward pass of 16-bit maps that has a weight and the
    * first norm's batch statistics. Otherwise NULL there. */
   void *workspace;
+  adderops_running running[2];
 } adderops_ghost_tensors;
 
 typedef const char *adderops_ghost_fn(const adderops_ghost *, const adderops_ghost_tensors *,

@@ -2,9 +2,12 @@
 
     Σ g·(x - w) = Σ g·(x - c) + (c - w)·Σ g
 
-The first sum is an ordinary convolution's weight gradient. The two cancel when x and w share an offset, so c
-is each input channel's mean weight. Padding is written out, because a padded tap holds -c.
+The first sum is an ordinary convolution's weight gradient. Its rounding, which is coarse under TF32, grows
+with x - c, so the centre c is a typical value of each input channel. Padding is written out, because a padded
+tap holds -c. A backend computes what comes before and after the convolution, in one launch each.
 """
+
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,41 +17,50 @@ from adderops.backends.interface import ConvGeometry
 # Bounds the centred copy of the input to 256 MB of float32; larger batches take several passes.
 CHUNK_ELEMENTS = 1 << 26
 
+_convolution_backward = torch.ops.aten.convolution_backward.default  # autocast leaves it alone
 
-def weight_grad(grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, out: Tensor) -> None:
+
+class Kernels(Protocol):
+    def centre(self, input: Tensor, grad: Tensor, padding: tuple[int, ...], centred: Tensor) -> Any:
+        """Fills `centred` with x - c, and returns c and Σ g in a form that `correct` takes.
+
+        The input may have any strides, and starts at the `padding`'s top and left. `centred` has the
+        gradient's dtype and layout. A channel's c is the median of three means of a few scattered values,
+        which no outlier moves, or 0 if that is not finite.
+        """
+
+    def correct(self, products: Tensor, weight: Tensor, summary: Any, out: Tensor) -> None:
+        """Fills `out`, which has the weight's strides, with products + (c - w)·Σ g."""
+
+
+def weight_grad(
+    kernels: Kernels, grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, out: Tensor
+) -> None:
     stride, (top, left, bottom, right), dilation, groups = geometry
+    if stride != (1, 1) and weight.shape[2:] == (1, 1) and not any(geometry.padding):
+        input, stride = input[:, :, :: stride[0], :: stride[1]], (1, 1)  # only these pixels need a copy
     batch, channels, height, width = input.shape
-    filters = weight.unflatten(0, (groups, -1))
-    centre = filters.nan_to_num(0, 0, 0).mean((1, 3, 4), keepdim=True)
-    offsets = centre - filters
-    centre = centre.view(channels, 1, 1)
-
-    padded_size = top + height + bottom, left + width + right
-    step = min(batch, max(1, CHUNK_ELEMENTS // (channels * padded_size[0] * padded_size[1])))
+    image = channels, top + height + bottom, left + width + right
     # In the gradient's layout, so that the convolution copies neither.
     layout = torch.contiguous_format if grad.is_contiguous() else torch.channels_last
-    centred = torch.empty(
-        step, channels, *padded_size, dtype=weight.dtype, device=weight.device, memory_format=layout
-    )
-    interior = centred
-    if padded_size != (height, width):
-        torch.neg(centre.expand_as(centred), out=centred)
-        interior = centred[:, :, top : top + height, left : left + width]
 
-    def sums(grad: Tensor, input: Tensor, centred: Tensor, interior: Tensor) -> tuple[Tensor, Tensor]:
-        torch.sub(input, centre, out=interior)
-        # Autocast leaves this operator alone. The bias gradient is Σ g.
-        return torch.ops.aten.convolution_backward.default(
-            grad, centred, weight, weight.shape[:1], stride, (0, 0), dilation, False, (0, 0), groups,
-            (False, True, True),
-        )[1:]  # fmt: skip
+    def fill(grad: Tensor, input: Tensor, out: Tensor) -> Tensor:
+        centred = torch.empty(
+            (input.shape[0], *image), dtype=grad.dtype, device=grad.device, memory_format=layout
+        )
+        summary = kernels.centre(input, grad, (top, left), centred)
+        products = _convolution_backward(
+            grad, centred, weight, None, stride, (0, 0), dilation, False, (0, 0), groups, (False, True, False)
+        )[1]
+        kernels.correct(products, weight, summary, out)
+        return out
 
-    if step == batch:
-        products, totals = sums(grad, input, centred, interior)
-    else:
-        products, totals = torch.zeros_like(weight), weight.new_zeros(len(weight))
-        for g, x in zip(grad.split(step), input.split(step), strict=True):
-            product, total = sums(g, x, centred[: len(x)], interior[: len(x)])
-            products += product
-            totals += total
-    torch.addcmul(products, offsets.flatten(0, 1), totals.view(-1, 1, 1, 1), out=out)
+    step = max(1, CHUNK_ELEMENTS // (image[0] * image[1] * image[2]))
+    if step >= batch:
+        fill(grad, input, out)
+        return
+    passes = -(-batch // step)
+    first, *rest = zip(grad.tensor_split(passes), input.tensor_split(passes), strict=True)
+    fill(*first, out)
+    for chunk in rest:
+        out += fill(*chunk, torch.empty_like(out))

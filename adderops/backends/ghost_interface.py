@@ -19,6 +19,7 @@ to 16 bits. A backend allocates any workspace itself, and gives the same bits fo
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 # As torch's, in their derivatives at the kinks too. Each passes NaN on.
@@ -52,6 +53,41 @@ class Norm(NamedTuple):
     batch: bool = False
 
 
+class Tracking(NamedTuple):
+    """How far running statistics move towards a batch's. ops/running_statistics.py says why.
+
+    The gain is the momentum, unless there are `samples`, which only the first norm has. Then, with sums over
+    the channels, it is `max(momentum, drift / (drift + noise))`, or the momentum if that is NaN:
+
+        noise = noise_per_scatter * sum((mean of a sample - mean)^2), over the batch's first `samples`
+        drift = max(sum((mean - running mean)^2) - noise, 0) + drift_per_variance * sum(var)
+
+    A sample's mean is that of its pixels 0, `pixel_step`, 2 * `pixel_step`, ..., which are fewer than 512.
+    """
+
+    momentum: float = 0.0
+    samples: int = 0
+    pixel_step: int = 1
+    noise_per_scatter: float = 0.0
+    drift_per_variance: float = 0.0
+
+
+class Running(NamedTuple):
+    """What `forward` updates for a norm with batch statistics, unless `mean` is None.
+
+    The float32 `mean` and `var` move by the gain towards the batch's mean and unbiased variance. `count`, if
+    there is one, is an int64 scalar, and gains 1.
+    """
+
+    mean: Tensor | None = None
+    var: Tensor | None = None
+    count: Tensor | None = None  # type: ignore[assignment]
+    tracking: Tracking = Tracking()
+
+
+UNTRACKED = Running(), Running()
+
+
 class GhostGradients(NamedTuple):
     """`backward` fills each that is not None.
 
@@ -69,6 +105,8 @@ class GhostGradients(NamedTuple):
 
 
 class GhostKernels(Protocol):
+    TRACKED: tuple[torch.dtype, ...]  # the dtypes of the maps for which `forward` updates running statistics
+
     def forward(
         self,
         input: Tensor,
@@ -78,6 +116,7 @@ class GhostKernels(Protocol):
         second: Norm,
         geometry: GhostGeometry,
         out: Tensor,
+        running: tuple[Running, Running] = UNTRACKED,
     ) -> None: ...
 
     def backward(

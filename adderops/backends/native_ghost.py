@@ -7,8 +7,20 @@ from ctypes import c_double, c_int64
 import torch
 from torch import Tensor
 
-from adderops.backends.ghost_interface import ACTIVATIONS, GhostGeometry, GhostGradients, Norm
+from adderops.backends.ghost_interface import (
+    ACTIVATIONS,
+    UNTRACKED,
+    GhostGeometry,
+    GhostGradients,
+    Norm,
+    Running,
+    Tracking,
+)
 from adderops.backends.native import DTYPES
+
+
+class _Tracking(ctypes.Structure):
+    _fields_ = tuple(zip(Tracking._fields, (c_double, c_int64, c_int64, c_double, c_double), strict=True))
 
 
 class Ghost(ctypes.Structure):
@@ -24,6 +36,7 @@ class Ghost(ctypes.Structure):
         ("dtype", c_int64),
         ("batch_statistics", c_int64 * 2),
         ("eps", c_double * 2),
+        ("tracking", _Tracking * 2),
     )
 
 
@@ -34,12 +47,14 @@ def ghost_params(
     first: Norm,
     second: Norm,
     geometry: GhostGeometry,
+    running: tuple[Running, Running] = UNTRACKED,
     channels: int = 0,
 ) -> Ghost:
     """`channels` stands in for the input's."""
     size = (input.shape[0], channels, *input.shape[2:]) if channels else input.shape
     shapes = size, output.shape, (0, 1, 1, 1) if weight is None else weight.shape
-    return _ghost_params(shapes, geometry, output.dtype, (first.batch, second.batch), (first.eps, second.eps))
+    norms = (first.batch, second.batch), (first.eps, second.eps), (running[0].tracking, running[1].tracking)
+    return _ghost_params(shapes, geometry, output.dtype, *norms)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,11 +64,12 @@ def _ghost_params(
     dtype: torch.dtype,
     batch: tuple[bool, bool],
     eps: tuple[float, float],
+    tracking: tuple[Tracking, Tracking],
 ) -> Ghost:
     input, output, weight = map(tuple, shapes)
     stride, keep, activation, channels_last = geometry
     form = weight[0] // input[1], weight[2:], stride, keep, ACTIVATIONS.index(activation)
-    return Ghost(input, output, *form, channels_last, DTYPES.index(dtype), batch, eps)
+    return Ghost(input, output, *form, channels_last, DTYPES.index(dtype), batch, eps, tracking)
 
 
 def ghost_tensors(
@@ -65,6 +81,8 @@ def ghost_tensors(
     second: Norm,
     gradients: GhostGradients | None = None,
     workspace: Tensor | None = None,
+    running: tuple[Running, Running] = UNTRACKED,
 ) -> tuple[Tensor | None, ...]:
     """In the order of adderops_ghost_tensors. In the backward pass `output` is the output's gradient."""
-    return input, weight, residual, output, *first[:4], *second[:4], *(gradients or (None,) * 6), workspace
+    results = *(gradients or (None,) * 6), workspace, *running[0][:3], *running[1][:3]
+    return input, weight, residual, output, *first[:4], *second[:4], *results

@@ -8,12 +8,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from adderops import backends
 from adderops.layers import fusible
-from adderops.ops import adder_output, running_statistics
+from adderops.ops import adder_output
 from adderops.ops.bilinear import DTYPES
 from adderops.ops.ghost import call_ghost
 from adderops.ops.ghost_call import NO_NORM, PRECISION, convolved_dtype
 from adderops.ops.ghost_module import call_module
 from adderops.ops.pointwise import channel_scale, covers, gated, pointwise
+from adderops.ops.running_statistics import Offsets, Tracked
 
 _AFFINE = ("weight", "bias")
 _STATE = (*_AFFINE, "running_mean", "running_var")
@@ -136,14 +137,11 @@ def fused(
         activation,
         backends.chosen(),
     )
-    output, mean1, var1, mean2, var2 = (
-        call_ghost(*arguments) if primary is None else call_module(primary, *arguments)
-    )
-    size = output.numel() // channels
-    if _tracks(first):
-        _track(first, running_statistics.Batch(input, offsets, mean1, var1, size))
-    if _tracks(second):
-        _track(second, running_statistics.Batch(input, None, mean2, var2, size))
+    tracked = _tracked(first, offsets), _tracked(second, None)
+    if primary is None:
+        output = call_ghost(*arguments, tracked=tracked)[0]
+    else:
+        output = call_module(primary, *arguments, tracked=tracked)[0]
     return output if inside else add(output, residual)
 
 
@@ -165,23 +163,12 @@ def _norm_arguments(norm: Any, dtype: torch.dtype) -> tuple[Any, ...]:
     return *tensors, norm.eps, tensors[2] is None
 
 
-def _tracks(norm: Any) -> bool:
-    return (
-        isinstance(norm, _BatchNorm)
-        and norm.training
-        and norm.track_running_stats
-        and _attribute(norm, "running_mean") is not None
+def _tracked(norm: Any, offsets: Offsets | None) -> Tracked | None:
+    if not (isinstance(norm, _BatchNorm) and norm.training and norm.track_running_stats):
+        return None
+    mean = _attribute(norm, "running_mean")
+    if mean is None:
+        return None
+    return Tracked(
+        mean, _attribute(norm, "running_var"), _attribute(norm, "num_batches_tracked"), norm.momentum, offsets
     )
-
-
-def _track(norm: Any, batch: running_statistics.Batch) -> None:
-    """Counts the batch, as BatchNorm2d does, and adds it to the running statistics."""
-    counter, momentum = _attribute(norm, "num_batches_tracked"), norm.momentum
-    if counter is not None:
-        counter.add_(1)
-    if batch.size == 0:
-        return
-    if momentum is None:
-        momentum = 0.0 if counter is None else counter.to(batch.mean.dtype).reciprocal()
-    running = _attribute(norm, "running_mean"), _attribute(norm, "running_var")
-    running_statistics.update(*running, batch, momentum)

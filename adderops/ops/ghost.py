@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from adderops.backends.ghost_interface import GhostGeometry, Norm
+from adderops.backends.ghost_interface import UNTRACKED, GhostGeometry, Norm, Running
 from adderops.backends.reference.ghost import formula
 from adderops.ops.ghost_call import PRECISION, Call, direct, tensors_among
+from adderops.ops.running_statistics import Batch, Tracked, for_kernel, update
 
 _NORM = "Tensor? weight{0}, Tensor? bias{0}, Tensor? mean{0}, Tensor? var{0}, float eps{0}, bool batch{0}"
 _SHARED = f"{_NORM.format(1)}, {_NORM.format(2)}, int channels, int stride, bool keep, str activation"
@@ -93,12 +94,13 @@ def _differentiable_gradient(arguments: Sequence[Any], places: Sequence[int]) ->
 
 
 class _Ghost(Function):
-    """Takes the operator's arguments and then their `Call`."""
+    """Takes the operator's arguments, then their `Call`, and what its kernel is to update."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        results = tuple(inputs[-1].forward(inputs[:-1]))
-        _save(ctx, inputs[:-1], results)
+        arguments = inputs[:-2]
+        results = tuple(inputs[-2].forward(arguments, running=inputs[-1]))
+        _save(ctx, arguments, results)
         return results
 
     backward = staticmethod(_backward)
@@ -108,14 +110,26 @@ class _Ghost(Function):
 _record = super(Function, _Ghost).apply
 
 
-def call_ghost(*arguments: Any) -> Sequence[Any]:
-    """`ghost`, around the dispatcher where that would add nothing but its cost."""
-    call = direct(arguments)
+def call_ghost(*arguments: Any, tracked: Sequence[Tracked | None] = (None, None)) -> Sequence[Any]:
+    """`ghost` and the update of `tracked` norms, around the dispatcher where that would add only its cost."""
+    input = arguments[0]
+    running: tuple[Running | None, ...] = None, None
+    call = direct(arguments, tracked=tracked)
     if call is None:
-        return ghost(*arguments)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors_among(arguments)):
-        return _record(*arguments, call)
-    return call.forward(arguments)
+        results = ghost(*arguments)
+    else:
+        if call.tracks():
+            running = for_kernel(tracked[0], input), for_kernel(tracked[1], input)
+        in_kernel = running[0] or UNTRACKED[0], running[1] or UNTRACKED[1]
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors_among(arguments)):
+            results = _record(*arguments, call, in_kernel)
+        else:
+            results = call.forward(arguments, running=in_kernel)
+    for index, buffers in enumerate(tracked):
+        if buffers is not None and running[index] is None:
+            mean, var = results[1 + 2 * index : 3 + 2 * index]
+            update(buffers, Batch(input, mean, var, results[0].numel() // results[0].shape[1]))
+    return results
 
 
 for _operator, _implementation in ((ghost, Call.forward), (ghost_grad, Call.gradient)):

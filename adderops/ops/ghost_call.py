@@ -17,13 +17,16 @@ from adderops.backends.ghost_interface import (
     ACTIVATIONS,
     KERNEL_SIZES,
     STRIDES,
+    UNTRACKED,
     GhostGeometry,
     GhostGradients,
     Norm,
+    Running,
 )
 from adderops.ops import layout
 from adderops.ops.dispatch import is_plain, is_watched
 from adderops.ops.likeness import allocator, matcher
+from adderops.ops.running_statistics import Tracked
 
 # The dtype of the parameters and of the arithmetic, for each dtype of the maps.
 PRECISION = {
@@ -50,7 +53,14 @@ class Call:
     A `repeated` call has plain tensors, and is worth preparing well.
     """
 
-    def __init__(self, arguments: Arguments, conv: Tensor | None = None, *, repeated: bool = False) -> None:
+    def __init__(
+        self,
+        arguments: Arguments,
+        conv: Tensor | None = None,
+        tracked: Sequence[Tracked | None] = (),
+        *,
+        repeated: bool = False,
+    ) -> None:
         input, weight, other = arguments[:3]
         size: Any = input.shape
         if len(size) != 4 or input.dtype not in PRECISION:
@@ -78,6 +88,22 @@ class Call:
         self._new_input = new(size, self.dtype, self.format)
         self._new_weight = new(filters or (), self.precision)
         self._new_channels = [new((count,), self.precision) for count in sizes]
+        suitable = [
+            self._suits_kernel(each, count) for each, count in zip(tracked, sizes, strict=False) if each
+        ]
+        self._may_track = bool(suitable and all(suitable) and self.shape[0])
+
+    def tracks(self) -> bool:
+        """Whether the kernel can update the buffers of the `tracked` norms."""
+        return self._may_track and self.dtype in self._kernels().TRACKED
+
+    def _suits_kernel(self, tracked: Tracked, channels: int) -> bool:
+        forms = (torch.float32, (channels,)), (torch.float32, (channels,)), (torch.int64, ())
+        return all(
+            each is None
+            or (each.is_contiguous() and (each.dtype, each.shape, each.device) == (*form, self.device))
+            for each, form in zip(tracked[:3], forms, strict=True)
+        )
 
     def _check(self, name: str, tensor: Tensor | None, shape: Any, dtype: torch.dtype) -> None:
         if tensor is not None and (
@@ -107,7 +133,11 @@ class Call:
         ]
 
     def forward(
-        self, arguments: Arguments, tracing: bool = False, conv: Tensor | None = None
+        self,
+        arguments: Arguments,
+        tracing: bool = False,
+        conv: Tensor | None = None,
+        running: tuple[Running, Running] = UNTRACKED,
     ) -> Sequence[Any]:
         """The output, and the mean and variance of each norm that measures the batch."""
         if self._copies and not tracing:
@@ -126,7 +156,7 @@ class Call:
         if not self.shape[0]:
             return _zeroed(results)
         if conv is None:
-            self._kernels().forward(*arguments[:3], *norms, self.geometry, output)
+            self._kernels().forward(*arguments[:3], *norms, self.geometry, output, running)
         else:
             self._kernels().module_forward(
                 arguments[0], conv.contiguous(), *arguments[1:3], *norms, self.geometry, output
@@ -169,7 +199,9 @@ def tensors_among(arguments: Arguments) -> tuple[Tensor | None, ...]:
 _known: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], Call], ...]] = {}
 
 
-def direct(arguments: Arguments, conv: Tensor | None = None) -> Call | None:
+def direct(
+    arguments: Arguments, conv: Tensor | None = None, tracked: Sequence[Tracked | None] = ()
+) -> Call | None:
     """The call, unless it must go through the dispatcher.
 
     The checks take longer than a small module's kernel, so one like an earlier call skips them.
@@ -177,6 +209,8 @@ def direct(arguments: Arguments, conv: Tensor | None = None) -> Call | None:
     if is_watched():
         return None
     tensors = conv, *tensors_among(arguments)
+    for buffers in tracked:
+        tensors += (None, None, None) if buffers is None else buffers[:3]
     given = [each for each in tensors if each is not None]
     try:
         settings = *arguments[7:9], *arguments[13:], conv is not None and convolved_dtype(arguments[0])
@@ -189,7 +223,7 @@ def direct(arguments: Arguments, conv: Tensor | None = None) -> Call | None:
             return call
     if not is_plain(given):
         return None
-    call = Call(arguments, conv, repeated=True)
+    call = Call(arguments, conv, tracked, repeated=True)
     if len(_known) >= _MAX_SHAPES:
         _known.clear()
     _known[key] = (matcher(given), call), *variants[: _MAX_VARIANTS - 1]

@@ -10,9 +10,10 @@ from torch import Tensor
 from adderops.ops.ghost import call_ghost
 from adderops.ops.ghost_call import PRECISION, direct, tensors_among
 from adderops.ops.pointwise import pointwise
+from adderops.ops.running_statistics import Tracked
 
 
-def call_module(conv: Tensor, *arguments: Any) -> Sequence[Any]:
+def call_module(conv: Tensor, *arguments: Any, tracked: Sequence[Tracked | None]) -> Sequence[Any]:
     """`call_ghost(*arguments)`, with its input first convolved by `conv` as autocast would have it."""
     input = arguments[0]
     infers = not (
@@ -25,4 +26,4 @@ def call_module(conv: Tensor, *arguments: Any) -> Sequence[Any]:
     if infers and fits and (call := direct(arguments, conv)):
         return call.forward(arguments, False, conv)
     convolved = F.conv2d(input, conv) if casts else pointwise((input, conv), (False, arguments[-1]))
-    return call_ghost(convolved, *arguments[1:])
+    return call_ghost(convolved, *arguments[1:], tracked=tracked)

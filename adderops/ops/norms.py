@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adderops import backends
-from adderops.ops import layout, running_statistics
+from adderops.ops import layout
 from adderops.ops.dispatch import operators_allowed
 from adderops.ops.ghost import call_ghost
 from adderops.ops.ghost_call import NO_NORM, PRECISION
-from adderops.ops.running_statistics import Batch, Offsets
+from adderops.ops.running_statistics import Batch, Offsets, Tracked, update
 
 NAMES = ("batch_norm", "group_norm", "instance_norm", "batch_norm_gather_stats_with_counts")
 
@@ -54,15 +54,12 @@ def call(
     fits = norm.running_mean is None or norm.running_mean.shape == input.shape[1:2]
     if not (norm.training and input.numel() and fits and norm.eps > 0):  # nothing to measure, or an error
         return func(*args, **kwargs)
-    if name == "batch_norm":
-        output, batch = _batch_norm(input, offsets, norm)
-    elif norm.running_mean is None:
-        return func(*args, **kwargs)
-    else:
-        output, batch = _instance_norm(input, offsets, norm)
+    tracked = None
     if norm.running_mean is not None and norm.running_var is not None:
-        running_statistics.update(norm.running_mean, norm.running_var, batch, norm.momentum)
-    return output
+        tracked = Tracked(norm.running_mean, norm.running_var, None, norm.momentum, offsets)
+    if name == "batch_norm":
+        return _batch_norm(input, tracked, norm)
+    return func(*args, **kwargs) if tracked is None else _instance_norm(input, tracked, norm)
 
 
 def as_maps(input: Tensor) -> Tensor:
@@ -71,7 +68,7 @@ def as_maps(input: Tensor) -> Tensor:
     return input if input.dim() == 4 else input.contiguous().flatten(2).unsqueeze(2)
 
 
-def _batch_norm(input: Tensor, offsets: Offsets, norm: Arguments) -> tuple[Tensor, Batch]:
+def _batch_norm(input: Tensor, tracked: Tracked | None, norm: Arguments) -> Tensor:
     maps, wide = as_maps(input), PRECISION[input.dtype]
     weight, bias = [
         each if each is None or each.dtype.itemsize > 2 else each.to(wide)
@@ -79,20 +76,23 @@ def _batch_norm(input: Tensor, offsets: Offsets, norm: Arguments) -> tuple[Tenso
     ]
     if operators_allowed():
         first, options = (weight, bias, None, None, norm.eps, True), (maps.shape[1], 1, True, "identity")
-        output, mean, var, _, _ = call_ghost(maps, None, None, *first, *NO_NORM, *options, backends.chosen())
+        arguments = maps, None, None, *first, *NO_NORM, *options, backends.chosen()
+        output = call_ghost(*arguments, tracked=(tracked, None))[0]
     else:  # a shift changes neither the result nor its gradient
         var, mean = torch.var_mean(maps.detach().to(wide), (0, 2, 3), correction=0)
         shifted = maps - mean[:, None, None]
         output = F.batch_norm(shifted, None, None, weight, bias, True, 0, norm.eps).to(input.dtype)
-    batch = Batch(input, offsets, mean, var, input.numel() // input.shape[1])
-    return output if input.dim() == 4 else output.reshape(input.shape), batch
+        if tracked is not None:
+            update(tracked, Batch(input, mean, var, input.numel() // input.shape[1]))
+    return output if input.dim() == 4 else output.reshape(input.shape)
 
 
-def _instance_norm(input: Tensor, offsets: Offsets, norm: Arguments) -> tuple[Tensor, Batch]:
+def _instance_norm(input: Tensor, tracked: Tracked, norm: Arguments) -> Tensor:
     output = F.instance_norm(input, None, None, norm.weight, norm.bias, eps=norm.eps)
     maps = input.detach().flatten(2).to(PRECISION[input.dtype])
     var, mean = torch.var_mean(maps, 2, correction=0)
-    return output, Batch(input, offsets, mean.mean(0), var.mean(0), maps.shape[2])
+    update(tracked, Batch(input, mean.mean(0), var.mean(0), maps.shape[2]))
+    return output
 
 
 def _group_norm(input: Tensor, torchs: Callable[[Tensor], Tensor]) -> Tensor:
@@ -107,6 +107,6 @@ def _gather_statistics(func: Callable[..., Any], offsets: Offsets, input: Tensor
     means, invstds, running_mean, running_var, momentum, eps, counts = args
     mean, invstd = func(input, means, invstds, running_mean, running_var, 0.0, eps, counts)
     if running_mean is not None:
-        batch = Batch(input, offsets, mean, (invstd**-2 - eps).clamp(min=0), counts.sum(dtype=mean.dtype))
-        running_statistics.update(running_mean, running_var, batch, momentum)
+        batch = Batch(input, mean, (invstd**-2 - eps).clamp(min=0), counts.sum(dtype=mean.dtype))
+        update(Tracked(running_mean, running_var, None, momentum, offsets), batch)
     return mean, invstd

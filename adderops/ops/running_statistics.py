@@ -7,6 +7,7 @@ batches describes weights that are long gone. Two things close the gap:
 - For the rest, the momentum rises as far as the batch's sampling noise allows.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Iterable, Sequence
@@ -15,12 +16,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from adderops import backends
-from adderops.ops import layout
-from adderops.ops.dispatch import is_plain, operators_allowed
+from adderops.backends.ghost_interface import Running, Tracking
+from adderops.ops.dispatch import operators_allowed
 
 # How many samples of a batch estimate its noise. All would cost another pass over the maps.
 _SAMPLED = 8
+# A kernel takes about this many pixels of each, which adds 1/256 of the variance to the samples' scatter.
+_SAMPLED_PIXELS = 256
 # The drift to expect in a step, in deviations, and a margin for the error of the noise's estimate. Both are
 # fitted to SGD at the paper's rate, with batches of 8 to 128.
 _DRIFT, _MARGIN = 0.15, 2
@@ -43,33 +45,73 @@ class Offsets(NamedTuple):
         return Offsets(tuple(weights), (0,) * len(weights))
 
 
+class Tracked(NamedTuple):
+    """A norm's buffers in a training call."""
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor | None  # type: ignore[assignment]
+    momentum: Any  # None for the average of all batches
+    offsets: Offsets | None  # None unless the norm's input comes from an adder layer
+
+
 class Batch(NamedTuple):
     input: Tensor
-    offsets: Offsets | None  # None unless the input comes from an adder layer
     mean: Tensor
     var: Tensor  # biased
     size: Any  # how many values each of those describes
 
 
-def update(running_mean: Tensor, running_var: Tensor, batch: Batch, momentum: Any) -> None:
+def update(tracked: Tracked, batch: Batch) -> None:
     """As torch does, unless an adder layer is learning. Never waits for a GPU.
 
     So `update_bn`, which takes no gradients, gets its exact average, and a momentum of 0 freezes a norm.
     """
-    unbias = batch.size / (batch.size - 1)
-    learns = batch.offsets is not None and batch.input.requires_grad
-    if learns and (isinstance(momentum, Tensor) or momentum != 0):
-        current = _register(running_mean, batch.offsets)
-        if _suits_cpu_kernel(batch, momentum, running_mean, running_var):
-            return _on_cpu(batch, momentum, unbias, running_mean, running_var)
-        momentum = _gain(batch, current).clamp(min=momentum)
-    for running, value in ((running_mean, batch.mean), (running_var, batch.var * unbias)):
+    count, momentum = tracked.count, tracked.momentum
+    if count is not None:
+        count.add_(1)
+    if not batch.input.numel():
+        return
+    if momentum is None:
+        momentum = 0.0 if count is None else count.to(batch.mean.dtype).reciprocal()
+    if _learns(tracked, batch.input, momentum):
+        momentum = _gain(batch, _register(tracked.mean, tracked.offsets)).clamp(min=momentum)
+    unbiased = batch.var * (batch.size / (batch.size - 1))
+    for running, value in ((tracked.mean, batch.mean), (tracked.var, unbiased)):
         # Torch's kernel counts no change either, so a graph from a pass in eval mode stays usable.
         running = running if torch.compiler.is_compiling() or torch.jit.is_tracing() else running.data
         if running.dtype == value.dtype:
             running.lerp_(value, momentum)
         else:
             running.copy_(running.to(value.dtype).lerp(value, momentum))
+
+
+def for_kernel(tracked: Tracked | None, input: Tensor) -> Running | None:
+    """What makes the norm's own kernel do the `update`, unless no kernel can."""
+    if tracked is None or not isinstance(momentum := tracked.momentum, float | int):
+        return None
+    if not _learns(tracked, input, momentum):
+        return Running(*tracked[:3], Tracking(momentum))
+    if input.shape[0] == 1:
+        return None
+    _follow(tracked.mean, *tracked.offsets or ())
+    return Running(*tracked[:3], _catching_up(input.shape, momentum))
+
+
+@functools.lru_cache(maxsize=4096)
+def _catching_up(shape: tuple[int, ...], momentum: float) -> Tracking:
+    samples = min(shape[0], _SAMPLED)
+    step = math.prod(shape[2:]) // _SAMPLED_PIXELS
+    step += 1 - step % 2  # odd, so that it does not stay in one column
+    return Tracking(momentum, samples, step, _noise_per_scatter(samples, shape[0]), _DRIFT**2)
+
+
+def _learns(tracked: Tracked, input: Tensor, momentum: Any) -> bool:
+    return (
+        tracked.offsets is not None
+        and input.requires_grad
+        and (isinstance(momentum, Tensor) or momentum != 0)
+    )
 
 
 def _gain(batch: Batch, running_mean: Tensor) -> Tensor:
@@ -91,35 +133,6 @@ def _gain(batch: Batch, running_mean: Tensor) -> Tensor:
 def _noise_per_scatter(samples: int, batch_size: int) -> float:
     """From the squared distances of some samples to the batch's mean, to the variance of that mean."""
     return _MARGIN / samples / (batch_size - 1)
-
-
-def _suits_cpu_kernel(batch: Batch, momentum: Any, *running: Tensor) -> bool:
-    input = batch.input
-    return (
-        is_plain((input, *running))
-        and input.is_cpu
-        and input.dtype == torch.float32
-        and input.shape[0] > 1
-        and layout.is_dense(input)
-        and not isinstance(momentum, Tensor)
-        and all(
-            each.dtype == torch.float32
-            and each.is_cpu
-            and each.is_contiguous()
-            and each.shape == batch.mean.shape
-            for each in running
-        )
-        and backends.select(None, input.device, input.dtype) == "cpu"
-    )
-
-
-def _on_cpu(batch: Batch, momentum: float, unbias: float, *running: Tensor) -> None:
-    kernels, input = backends.kernels("cpu", "running_statistics"), batch.input
-    count, channels, *size = input.shape
-    samples = min(count, _SAMPLED)
-    shape = samples, channels, math.prod(size), not input.is_contiguous()
-    params = kernels.CatchUp(*shape, _noise_per_scatter(samples, count), _DRIFT**2, momentum, unbias)
-    kernels.catch_up(params, input, batch.mean, batch.var, *running)
 
 
 def _register(running_mean: Tensor, offsets: Any) -> Tensor:

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from adderops.backends import cpu
-from adderops.backends.ghost_interface import GhostGeometry, GhostGradients, Norm
+from adderops.backends.ghost_interface import UNTRACKED, GhostGeometry, GhostGradients, Norm, Running
 from adderops.backends.native import DTYPES
 from adderops.backends.native_ghost import Ghost, ghost_params, ghost_tensors
+
+TRACKED = (torch.float32,)
 
 
 class _Module(ctypes.Structure):
@@ -23,9 +25,11 @@ def forward(
     second: Norm,
     geometry: GhostGeometry,
     out: Tensor,
+    running: tuple[Running, Running] = UNTRACKED,
 ) -> None:
-    params = ghost_params(input, weight, out, first, second, geometry)
-    cpu.call("adderops_ghost_forward", params, ghost_tensors(input, weight, residual, out, first, second))
+    params = ghost_params(input, weight, out, first, second, geometry, running)
+    tensors = ghost_tensors(input, weight, residual, out, first, second, running=running)
+    cpu.call("adderops_ghost_forward", params, tensors)
 
 
 def backward(
@@ -59,7 +63,7 @@ def module_forward(
     out: Tensor,
 ) -> None:
     """`forward` on the 1x1 convolution of `input`, without batch statistics. Either may be 16-bit."""
-    ghost = ghost_params(input, weight, out, first, second, geometry, conv.shape[0])
+    ghost = ghost_params(input, weight, out, first, second, geometry, channels=conv.shape[0])
     params = _Module(ghost, input.shape[1], DTYPES.index(input.dtype))
     tensors = ghost_tensors(input, weight, residual, out, first, second)
     cpu.call("adderops_ghost_module_forward", params, (*tensors, conv))

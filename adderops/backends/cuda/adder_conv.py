@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from adderops.backends import convolution_weight_grad, cuda
+from adderops.backends.cuda import centring
 from adderops.backends.interface import ConvGeometry, Launch, Strided
 from adderops.backends.native import Conv, conv_params, layout_params
 
@@ -39,7 +40,7 @@ def weight_grad(
         params = conv_params(input, weight, grad, geometry, sign=True)
         run("sign_weight_grad", params, (input, weight, grad, out))
     else:
-        convolution_weight_grad.weight_grad(grad, input, weight, geometry, out)
+        convolution_weight_grad.weight_grad(centring, grad, input, weight, geometry, out)
 
 
 def bind(

@@ -1,10 +1,13 @@
 """The Ghost operator through csrc/cuda/ghost."""
 
+import torch
 from torch import Tensor
 
 from adderops.backends import cuda
-from adderops.backends.ghost_interface import GhostGeometry, GhostGradients, Norm
+from adderops.backends.ghost_interface import UNTRACKED, GhostGeometry, GhostGradients, Norm, Running
 from adderops.backends.native_ghost import ghost_params, ghost_tensors
+
+TRACKED = torch.float32, torch.float16, torch.bfloat16
 
 _WORKSPACE = "adderops_ghost_workspace"
 
@@ -17,10 +20,11 @@ def forward(
     second: Norm,
     geometry: GhostGeometry,
     out: Tensor,
+    running: tuple[Running, Running] = UNTRACKED,
 ) -> None:
-    params = ghost_params(input, weight, out, first, second, geometry)
+    params = ghost_params(input, weight, out, first, second, geometry, running)
     workspace = cuda.workspace(_WORKSPACE, params, 0, input) if first.batch or second.batch else None
-    tensors = ghost_tensors(input, weight, residual, out, first, second, None, workspace)
+    tensors = ghost_tensors(input, weight, residual, out, first, second, None, workspace, running)
     cuda.call("adderops_ghost_forward", params, tensors)
 
 

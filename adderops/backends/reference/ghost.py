@@ -25,6 +25,8 @@ CHAIN: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "hardswish": torch.ops.aten.hardswish_backward,
 }
 
+TRACKED = ()
+
 _MAPS = (0, 2, 3)
 
 
@@ -59,6 +61,7 @@ def forward(
     second: Norm,
     geometry: GhostGeometry,
     out: Tensor,
+    _running: object = None,
 ) -> None:
     result, *norms = formula(input, weight, residual, first, second, geometry, out.shape[1])
     out.copy_(result)

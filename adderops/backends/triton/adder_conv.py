@@ -5,6 +5,7 @@ from torch import Tensor
 
 from adderops.backends import convolution_weight_grad
 from adderops.backends.interface import ConvGeometry
+from adderops.backends.triton import centring
 from adderops.kernels import adder
 
 
@@ -24,7 +25,7 @@ def weight_grad(
     grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, sign: bool, out: Tensor
 ) -> None:
     if not sign:
-        convolution_weight_grad.weight_grad(grad, input, weight, geometry, out)
+        convolution_weight_grad.weight_grad(centring, grad, input, weight, geometry, out)
         return
     with torch.cuda.device_of(input):
         adder.sign_weight_grad(grad, input, weight, describe_conv(input, weight, grad, geometry), out)

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from adderops.kernels import ghost
 
+TRACKED = ()
+
 
 def forward(input: Tensor, *arguments: Any) -> None:
     with torch.cuda.device_of(input):
-        ghost.forward(input, *arguments)
+        ghost.forward(input, *arguments[:6])
 
 
 def backward(grad: Tensor, *arguments: Any) -> None:

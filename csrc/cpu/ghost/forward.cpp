@@ -7,6 +7,7 @@
 
 #include "cpu/ghost/norm.h"
 #include "cpu/ghost/output.h"
+#include "cpu/ghost/running.h"
 #include "cpu/ghost/sweep.h"
 
 namespace adderops::ghost {
@@ -141,5 +142,9 @@ void forward(const adderops_ghost &ghost, const adderops_ghost_tensors &tensors,
 const char *adderops_ghost_forward(const adderops_ghost *ghost, const adderops_ghost_tensors *tensors,
                                    const adderops_runtime *runtime) {
   using namespace adderops::ghost;
-  return with_precision(ghost->dtype, [&]<class T>(T) { forward<T>(*ghost, *tensors, *runtime); });
+  return with_precision(ghost->dtype, [&]<class T>(T) {
+    forward<T>(*ghost, *tensors, *runtime);
+    for (const int norm : {0, 1})
+      track(*ghost, *tensors, norm);
+  });
 }
