@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from adderops import __version__, backends
-from adderops.commands import evaluate, summary, train
+from adderops.commands import check, evaluate, summary, train
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands.add_parser("info", help="show which backends run here, and why any does not").set_defaults(
         run=_info
     )
-    for command in (train, evaluate, summary):
+    for command in (check, train, evaluate, summary):
         command.register(commands)
     options = parser.parse_args(arguments)
     options.run(options)
