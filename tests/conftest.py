@@ -15,7 +15,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import placements
 from adderops.ops import repeats
 
-pytest.register_assert_rewrite("backend_suite", "fused_suite", "ghost_suite", "ghost_program_suite")
+pytest.register_assert_rewrite(
+    "backend_suite", "fused_suite", "ghost_suite", "ghost_program_suite", "running_suite"
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

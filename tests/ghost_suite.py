@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import ghost_formula
+import running_suite
 from adderops import backends
 from adderops.ops.ghost import ghost
 
@@ -249,6 +250,13 @@ class GhostSuite:
         case = replace(CASES["odd"], layout=layout)
         once, again = (run(case, device, case.tensors()) for _ in range(2))
         assert all(torch.equal(once[name], again[name]) for name in once)
+
+    def test_running_statistics_after_an_adder_layer(self, device):
+        running_suite.check_updates_after_an_adder_layer(device, self.examples)
+
+    @pytest.mark.parametrize("ratio", [2, 3])
+    def test_running_statistics_of_a_module(self, device, ratio):
+        running_suite.check_updates_in_a_ghost_module(device, ratio)
 
     def test_mixed_layouts_and_views(self, device):
         case = Case(residual=True, layout="nhwc")

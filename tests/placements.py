@@ -15,8 +15,11 @@ on_gpu_backends = pytest.mark.parametrize("device", _ON_GPU, indirect=True)
 
 @contextlib.contextmanager
 def placed(backend):
-    """Selects the backend, in full float32 precision, and yields its device."""
+    """Selects the backend, makes cuDNN repeatable and precise, and yields the device."""
     import adderops  # which imports Triton, so not before conftest.py has set the environment
 
-    with adderops.use_backend(backend), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with (
+        adderops.use_backend(backend),
+        torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+    ):
         yield "cuda" if backend in ("triton", "cuda") else "cpu"

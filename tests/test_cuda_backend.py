@@ -66,7 +66,7 @@ def test_cases_reach_their_kernels(emulator, kernel, multiprocessors):
     input, weight, *_ = case.tensors()
     adder_conv2d(input, weight, None, *case.arguments)
     run(transposed(case), "cpu", *transposed(case).tensors())
-    forward, _, input_grad = emulator.launched
+    forward, _, input_grad, *_ = emulator.launched
     assert "(adderops::Pass)0" in forward
     assert kernel in forward
     assert "(adderops::Pass)1" in input_grad
@@ -86,7 +86,7 @@ def test_small_maps_are_sliced_only_where_that_evens_the_load(emulator):
 def test_long_reductions_of_few_results_are_split(emulator, case, layout):
     for each in (case, transposed(case)):
         check(each, "cpu", *in_layout(layout, each.tensors()))
-    assert emulator.launches[::3] == [2, 2]  # the first forward pass and the second input gradient
+    assert emulator.launches[::5] == [2, 2]  # the first forward pass and the second input gradient
 
 
 def test_a_full_card_splits_nothing(emulator):

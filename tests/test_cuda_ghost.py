@@ -35,6 +35,7 @@ LARGE = {
     "strips_without_overlap": replace(SMOOTH, shape=(1, 2, 3, 1100), kernel=(3, 1)),
     "filters": replace(SMOOTH, shape=(2, 5, 30, 40), multiplier=2, cut=1),
     "primary": replace(SMOOTH, shape=(3, 8, 21, 40), multiplier=0),
+    "primary_sets": replace(SMOOTH, shape=(2, 54, 23, 29), multiplier=0, residual=True),
     "strided": replace(DEPTHWISE, shape=(3, 6, 27, 47), stride=2, kernel=(5, 5)),
     "strided_strips": replace(DEPTHWISE, shape=(2, 2, 4, 810), stride=2),
 }
@@ -156,7 +157,7 @@ def test_launches(emulator, name, forward, backward):
 def test_fused_bottleneck_takes_one_launch_for_each_cheap_operation(emulator):
     adderops.fuse(block(stride=1, dw_kernel_size=3, se_ratio=0))(torch.randn(1, 6, 5, 5))
     assert emulator.launches == [1] * 4  # two modules, and the shortcut's two convolutions
-    assert all("ghost_sweep" in kernel for kernel in emulator.launched)
+    assert sum("ghost_sweep" in kernel for kernel in emulator.launched) == 3
 
 
 def test_workload_for_the_gpus_sanitizer_reaches_the_kernels(emulator, monkeypatch):

@@ -5,8 +5,6 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.optim.swa_utils import update_bn
@@ -14,9 +12,9 @@ from torch.testing import assert_close
 
 import adderops
 from adderops import AdderConv2d, StableBatchNorm2d
-from adderops.ops.adder_output import wrap
 from learning import cnn, top1, train
 from native.variants import cpu_variant  # noqa: F401
+from running_suite import check_updates_after_an_adder_layer
 
 
 class Then(nn.Module):
@@ -176,49 +174,9 @@ def test_a_norm_after_an_ordinary_layer_is_torchs():
     assert_close(list(model[2].buffers()), list(torchs.buffers()), rtol=0, atol=0)
 
 
-def expected_statistics(input, running_mean, running_var, momentum):
-    """The update in float64. Its noise is twice the variance of the mean, as the first 8 samples show it."""
-    rows = input.double().reshape(*input.shape[:2], -1)
-    mean, var, count = rows.mean((0, 2)), rows.var((0, 2), correction=0), rows[:, 0].numel()
-    noise = 2 * (rows[:8].mean(2) - mean).square().sum(1).mean() / (len(rows) - 1)
-    drift = max((mean - running_mean).square().sum() - noise, 0) + 0.15**2 * var.sum()
-    gain = max(drift / (drift + noise), momentum)
-    return running_mean + gain * (mean - running_mean), running_var + gain * (
-        var * count / (count - 1) - running_var
-    )
-
-
-def check_update(shape, channels_last, tolerance=1e-4):
-    batch, channels, *size = shape
-    input = torch.randn(shape) + torch.randn(batch, channels, *[1] * len(size)) - 50
-    input = input.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else input
-    running = torch.randn(channels) / 2 - 50, torch.rand(channels) + 1
-    expected = expected_statistics(input, *running, 0.2)
-    F.batch_norm(wrap(input.requires_grad_().clone()), *running, training=True, momentum=0.2)
-    assert_close(running, expected, atol=tolerance, rtol=0, check_dtype=False)
-
-
-def check_random_updates():
-    sizes = st.lists(st.integers(1, 7), max_size=3)
-
-    @settings(max_examples=40)
-    @given(st.integers(2, 20), st.integers(1, 40), sizes, st.booleans())
-    def matches(batch, channels, size, channels_last):
-        check_update((batch, channels, *size), channels_last)
-
-    matches()
-    for channels_last in (False, True):  # the CPU kernel takes only some of these pixels
-        check_update((9, 5, 40, 53), channels_last, tolerance=0.02)
-
-
 def test_the_cpu_kernel(cpu_variant):  # noqa: F811
     with adderops.use_backend("cpu"):
-        check_random_updates()
-
-
-def test_the_formula_that_other_backends_use():
-    with adderops.use_backend("reference"):
-        check_random_updates()
+        check_updates_after_an_adder_layer("cpu")
 
 
 def test_noisy_batches_are_still_averaged():

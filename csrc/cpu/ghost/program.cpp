@@ -30,7 +30,8 @@ Cheap<T> cheap_of(const adderops_ghost_step &step, int64_t batch, bool channels_
            .channels_last = channels_last,
            .dtype = 0,
            .batch_statistics = {},
-           .eps = {}},
+           .eps = {},
+           .tracking = {}},
           static_cast<T *>(packed) + step.packed};
 }
 

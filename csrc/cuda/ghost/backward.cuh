@@ -3,10 +3,9 @@
 //
 //   gradient of y[p] = the primary half's + Σ f[k]·e[p + k]       gradient of f[k] = Σ y[p]·e[p + k]
 //
-// One sweep takes both from a ring of e. A last kernel adds up its sums, and applies the first norm's.
+// One sweep takes both from a ring of e. norm_input_grad adds up its sums, and applies the first norm's.
 #pragma once
 
-#include "../reduce.cuh"
 #include "forward.cuh"
 
 namespace adderops::ghost {
@@ -84,8 +83,7 @@ static __global__ void __launch_bounds__(kMaxThreads, kResident)
 #pragma unroll 1
   for (int filter = 0; filter < p.second.filters; ++filter) {
     Ring ring(s, shared.rest());
-    if (p.weight)
-      load_taps(shared.taps, p, s, filter, true);
+    load_taps(shared.taps, p, s, filter, true);
     prepare<true>(shared.second, p.second, s, filter, shared.scratch);
     const int uncut = p.uncut(s, filter);
     TapRowSums tap_sums(s);
@@ -94,10 +92,8 @@ static __global__ void __launch_bounds__(kMaxThreads, kResident)
     for (int top = -t.pad_rows; top < s.rows + t.pad_rows; top += t.step_rows) {
       s.forget_addresses();
       Patch x, grad;
-      if (p.weight) {
-        convolution_grad(grad, p, s, shared.second, s.on_output(s.site(top)), filter, uncut);
-        ring.push(grad);
-      }
+      convolution_grad(grad, p, s, shared.second, s.on_output(s.site(top)), filter, uncut);
+      ring.push(grad);
       const Site site = s.site(top - t.pad_rows);
       const Extent extent{site.owned ? site.columns : 0, s.own_channels()};
       fetch(x, p.input, s.at(p.input, site), extent);
@@ -106,13 +102,11 @@ static __global__ void __launch_bounds__(kMaxThreads, kResident)
       settle(x, p.input);
       centre(x, shared.first, s);
       settle(grad, p.output.primary);
-      if (p.weight) {
-        primary.put(threadIdx.x, x); // the window needs its registers
-        __syncthreads();
-        if (site.owned)
-          ring.convolve(grad, shared.taps, int(site.row + t.pad_rows) & t.strided, 1 + t.strided);
-        primary.get(threadIdx.x, x);
-      }
+      primary.put(threadIdx.x, x); // the window needs its registers
+      __syncthreads();
+      if (site.owned)
+        ring.convolve(grad, shared.taps, int(site.row + t.pad_rows) & t.strided, 1 + t.strided);
+      primary.get(threadIdx.x, x);
       if (site.owned) {
         through_activation(grad, x, shared.first, s, p.first_activation);
         clear_beyond(grad, extent.columns);
@@ -123,61 +117,19 @@ static __global__ void __launch_bounds__(kMaxThreads, kResident)
           add(grad, p.pending.as_float32(), at, extent);
         store(grad, p.pending, at, extent);
       }
-      if (p.weight) {
-        primary.get(threadIdx.x, x);
-        finish(x, shared.first, s, p.first_activation);
-        clear_beyond(x, extent.columns);
-        primary.put(threadIdx.x, x);
-        __syncthreads();
-        tap_sums.add(ring, primary, top);
-        __syncthreads();
-      }
+      primary.get(threadIdx.x, x);
+      finish(x, shared.first, s, p.first_activation);
+      clear_beyond(x, extent.columns);
+      primary.put(threadIdx.x, x);
+      __syncthreads();
+      tap_sums.add(ring, primary, top);
+      __syncthreads();
     }
-    if (p.weight)
-      tap_sums.deposit(p, filter, shared.rest());
+    tap_sums.deposit(p, filter, shared.rest());
     __syncthreads();
   }
   if (p.first.grads.weight)
-    deposit(p.first, s, 0, shared.rest(), shared.scratch, gradients);
-}
-
-// A warp adds up the parts of each element of the weight's gradient.
-ADDEROPS_INLINE void sum_weight_grad(const Problem &p, int64_t block, int64_t blocks) {
-  const int warps = blockDim.x / kWarp;
-#pragma unroll 1
-  for (int64_t index = block * warps + threadIdx.x / kWarp; index < p.weight_size; index += blocks * warps) {
-    float sum[1] = {};
-#pragma unroll 4
-    for (int64_t part = threadIdx.x % kWarp; part < p.weight_parts; part += kWarp)
-      sum[0] += __ldg(p.weight_sums + index * p.weight_parts + part);
-    warp_sums(sum, p.weight_grad + index);
-  }
-}
-
-static __global__ void __launch_bounds__(kMaxThreads, kResident)
-    ghost_finish_backward(const Params params, int64_t first_block) {
-  const Problem &p = params.problem;
-  const Sweep s(params.tiling, first_block + blockIdx.x);
-  Shared &shared = *static_cast<Shared *>(dynamic_shared());
-  sum_weight_grad(p, first_block + blockIdx.x, s.t.blocks());
-  const bool pending = p.first.batch || p.pending.data != p.input_grad.data;
-  if (pending || s.part == 0)
-    prepare<true>(shared.first, p.first, s, 0, shared.scratch);
-#pragma unroll 1
-  for (int top = 0; pending && top < s.rows; top += s.t.step_rows) {
-    const Site site = s.site(top);
-    const Extent extent{site.columns, s.own_channels()};
-    Patch grad, x;
-    fetch(grad, p.pending.as_float32(), s.at(p.pending, site), extent);
-    if (p.first.batch)
-      load(x, p.input, s.at(p.input, site), extent);
-    settle(grad, p.pending.as_float32());
-    if (p.first.batch) {
-      centre(x, shared.first, s);
-      through_statistics(grad, x, shared.first, s);
-    }
-    store(grad, p.input_grad, s.at(p.input_grad, site), extent);
-  }
+    deposit(p.first, s, 0, t.step_rows * t.line, shared.rest(), shared.scratch, gradients);
 }
 
 } // namespace adderops::ghost

@@ -1,39 +1,16 @@
 // y = act(first(x)) and z = act(second(depthwise(y))), tiled as sweep.cuh and ring.cuh describe.
 //
-// Each norm with batch statistics takes a sweep that only measures, and a last sweep writes both halves. The
-// backward pass starts with the same sweep, to compute the convolution again.
+// A second norm with batch statistics takes a sweep that only measures, and a last sweep writes both halves.
+// The backward pass starts with the same sweep, to compute the convolution again.
 #pragma once
 
 #include "params.cuh"
+#include "running.cuh"
 
 namespace adderops::ghost {
 
 // Blocks on a multiprocessor, which leaves each thread 128 registers.
 constexpr int kResident = 2;
-
-static __global__ void __launch_bounds__(kMaxThreads, kResident)
-    ghost_first_moments(const Params params, int64_t first_block) {
-  const Problem &p = params.problem;
-  const Sweep s(params.tiling, first_block + blockIdx.x);
-  Shared &shared = *static_cast<Shared *>(dynamic_shared());
-  Moments moments;
-  constexpr int kSteps = 2; // in flight
-#pragma unroll 1
-  for (int top = 0; top < s.rows; top += kSteps * s.t.step_rows) {
-    Patch x[kSteps];
-    int columns[kSteps];
-    unrolled<kSteps>([&](int i) {
-      const Site site = s.site(top + i * s.t.step_rows);
-      columns[i] = site.columns;
-      fetch(x[i], p.input, s.at(p.input, site), {site.columns, s.own_channels()});
-    });
-    unrolled<kSteps>([&](int i) {
-      settle(x[i], p.input);
-      moments.add(x[i], columns[i]);
-    });
-  }
-  deposit(p.first, s, 0, shared.rest(), shared.scratch, moments);
-}
 
 enum class Goal { kOutput, kSecondMoments, kSecondGradients };
 
@@ -49,8 +26,12 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
     ghost_sweep(const Params params, int64_t first_block) {
   const Problem &p = params.problem;
   const Tiling &t = params.tiling;
-  Sweep s(t, first_block + blockIdx.x);
   Shared &shared = *static_cast<Shared *>(dynamic_shared());
+  // If sums are waiting, a block that publishes them comes first.
+  const int64_t block = first_block + blockIdx.x - (G != Goal::kSecondGradients && p.has_sums());
+  if (G != Goal::kSecondGradients && block < 0)
+    return publish_statistics<kMaxThreads>(p.first.parts ? p.first : p.second, shared.scratch);
+  Sweep s(t, block);
 
 #pragma unroll 1
   for (int filter = 0; filter < p.second.filters; ++filter) {
@@ -63,8 +44,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
     };
     prefetch(-t.pad_rows);
     Ring ring(s, shared.rest());
-    if (p.weight)
-      load_taps(shared.taps, p, s, filter, false);
+    load_taps(shared.taps, p, s, filter, false);
     prepare<false>(shared.first, p.first, s, 0, shared.scratch);
     if (G != Goal::kSecondMoments)
       prepare<false>(shared.second, p.second, s, filter, shared.scratch);
@@ -87,13 +67,10 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
         finish(y, shared.first, s, p.activation);
         clear_beyond(y, staged.columns);
       }
-      if (p.weight)
-        ring.push(y);
+      ring.push(y);
       if (G == Goal::kOutput && p.keep && filter == 0 && staged.owned)
         write_half(y, p.output.primary, p.residual.primary, s.at(p.output.primary, staged),
                    {staged.columns, s.own_channels()});
-      if (!p.weight)
-        continue;
 
       const Site site = s.on_output(s.site(top - t.pad_rows));
       [[maybe_unused]] const Address at = s.at(p.output.cheap, site, filter);
@@ -128,9 +105,9 @@ __global__ void __launch_bounds__(kMaxThreads, kResident)
       }
     }
     if constexpr (G == Goal::kSecondMoments)
-      deposit(p.second, s, filter, shared.rest(), shared.scratch, moments);
+      deposit(p.second, s, filter, t.step_rows * t.line, shared.rest(), shared.scratch, moments);
     else if constexpr (G == Goal::kSecondGradients)
-      deposit(p.second, s, filter, shared.rest(), shared.scratch, gradients);
+      deposit(p.second, s, filter, t.step_rows * t.line, shared.rest(), shared.scratch, gradients);
     __syncthreads();
   }
 }

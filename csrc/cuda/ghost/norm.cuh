@@ -4,120 +4,129 @@
 // those of its own channels, in a fixed order, so a reduction takes neither atomics nor a launch of its own.
 #pragma once
 
-#include "sweep.cuh"
+#include "patch.cuh"
 
 namespace adderops::ghost {
+
+struct alignas(16) Pair {
+  double first, second;
+};
 
 struct Norm {
   adderops_norm values;
   adderops_norm_grad grads;
-  int64_t filters; // its channel is the input's channel × filters + the filter
-  double share;    // of one value in a channel's mean
+  adderops_running running;
+  adderops_tracking tracking;
+  int64_t channels, filters; // its channel is the input's channel × filters + the filter
+  double share;              // of one value in a channel's mean
   float eps;
   bool batch;
-  double *sums;  // [part][filter][input channel][2]: Σ v and Σ v², or in the backward pass Σ g·v̂ and Σ g
-  int64_t parts; // that are waiting in `sums`
+  float *sample_means; // [sample][channel]
+  Pair *sums;          // [part][channel]: Σ v and Σ v², or in the backward pass Σ g·v̂ and Σ g
+  int64_t parts;       // that are waiting in `sums`
 };
+
+struct WeightSums {
+  float *sums; // [element of the weight][part]
+  float *grad;
+  int64_t size, parts;
+};
+
+struct Statistics {
+  ADDEROPS_INLINE Statistics(Pair sums, const Norm &norm) {
+    const double average = sums.first * norm.share, spread = sums.second * norm.share - average * average;
+    mean = float(average), var = spread < 0 ? 0 : float(spread);
+  }
+  float mean, var;
+};
+
+constexpr int kTableChannels = kMaxQuads * kEdge;
 
 // A norm's constants for a block's channels. v̂ = (v - mean) · inverse is the standardised value.
 struct alignas(16) NormTable {
-  float mean[kMaxChannels], inverse[kMaxChannels], scale[kMaxChannels], bias[kMaxChannels];
+  float mean[kTableChannels], inverse[kTableChannels], scale[kTableChannels], bias[kTableChannels];
   // The gradient of v is g · scale - offset - (v - mean) · slope.
-  float offset[kMaxChannels], slope[kMaxChannels];
+  float offset[kTableChannels], slope[kTableChannels];
 };
 
 // A thread's channels of one of those constants, indexed as a patch is.
 struct Constant {
-  ADDEROPS_INLINE Constant(const float *table, const Sweep &sweep) {
-    unpack(reinterpret_cast<const float4 *>(table)[sweep.quad], values);
+  ADDEROPS_INLINE Constant(const float *table, const Share &s) {
+    unpack(reinterpret_cast<const float4 *>(table)[s.quad], values);
   }
   ADDEROPS_INLINE float operator[](int i) const { return values[i % kEdge]; }
   float values[kEdge];
 };
 
-struct Pair {
-  double first, second;
-};
-
-// Thread c < channels gets the sums of columns 2c and 2c + 1. `scratch` has room for every thread, and needs
-// a barrier before its next use.
-ADDEROPS_INLINE Pair column_sums(const double *table, int64_t rows, int64_t pitch, int channels,
-                                 double *scratch) {
-  const int width = 2 * channels, groups = lesser<int>(blockDim.x / width, kWarp),
-            group = threadIdx.x / width;
-  double sum = 0;
-  if (group < groups) {
+// Thread c < columns gets the sum of column c, whose rows are `pitch` apart and start at c × `step`.
+// `scratch` has room for every thread, and needs a barrier before its next use.
+ADDEROPS_INLINE Pair column_sums(const Pair *table, int64_t rows, int64_t pitch, int64_t step, int columns,
+                                 Pair *scratch) {
+  const int groups = int(lesser<int64_t>(lesser<int>(blockDim.x / columns, kWarp), rows)),
+            group = threadIdx.x / columns;
+  const auto sum = [](const Pair *column, int count, int64_t stride) {
+    Pair total{};
 #pragma unroll 8
-    for (int64_t row = group; row < rows; row += groups)
-      sum += table[row * pitch + (threadIdx.x - group * width)];
-  }
-  scratch[threadIdx.x] = sum;
+    for (int i = 0; i < count; ++i) {
+      const Pair pair = column[i * stride];
+      total.first += pair.first, total.second += pair.second;
+    }
+    return total;
+  };
+  if (group < groups)
+    scratch[threadIdx.x] = sum(table + group * pitch + (threadIdx.x - group * columns) * step,
+                               int(rows - group + groups - 1) / groups, groups * pitch);
   __syncthreads();
-  Pair sums{};
-  if (int(threadIdx.x) < channels) {
-#pragma unroll 4
-    for (int i = 2 * threadIdx.x; i < groups * width; i += width)
-      sums.first += scratch[i], sums.second += scratch[i + 1];
-  }
-  return sums;
+  return sum(scratch + threadIdx.x, group == 0 ? groups : 0, columns);
 }
 
-// Fills the table, from any sums that are waiting, and ends with a barrier. The first part also writes what
-// those sums give: the batch statistics, or the norm's gradients.
+// Fills the table, from any sums that are waiting, and ends with a barrier. In the backward pass those are
+// the norm's gradients, which the first part also writes.
 template <bool Backward>
-ADDEROPS_INLINE void prepare(NormTable &table, const Norm &norm, const Sweep &s, int filter,
-                             double *scratch) {
+ADDEROPS_INLINE void prepare(NormTable &table, const Norm &norm, const Share &s, int filter, Pair *scratch) {
+  const int c = threadIdx.x;
+  const int64_t first = s.first_channel * norm.filters + filter,
+                channel = first + lesser(c, s.channels - 1) * norm.filters;
+  const auto get = [&](const void *values, float absent) {
+    return values && c < kTableChannels ? static_cast<const float *>(values)[channel] : absent;
+  };
+  const bool measured = !Backward && norm.parts;
+  const float weight = get(norm.values.weight, 1), bias = get(norm.values.bias, 0);
+  float mean = get(measured ? nullptr : norm.values.mean, 0),
+        var = get(measured ? nullptr : norm.values.var, 1);
   Pair sums{};
   if (norm.parts)
-    sums = column_sums(norm.sums + 2 * (filter * s.t.channels + s.first_channel), norm.parts,
-                       2 * norm.filters * s.t.channels, s.channels, scratch);
-  if (const int c = threadIdx.x; c < kMaxChannels) {
-    const int64_t channel = (s.first_channel + lesser(c, s.channels - 1)) * norm.filters + filter;
-    const auto get = [&](const void *values, float absent) {
-      return values ? static_cast<const float *>(values)[channel] : absent;
-    };
-    const auto publish = [&](void *values, double value) {
-      if (values && norm.parts && s.part == 0 && c < s.channels)
-        static_cast<float *>(values)[channel] = float(value);
-    };
-    const double first = sums.first * norm.share, second = sums.second * norm.share;
-    float mean, var;
-    if (!Backward && norm.parts) {
-      const double spread = second - first * first;
-      mean = float(first), var = spread < 0 ? 0 : float(spread);
-      publish(norm.values.mean, mean), publish(norm.values.var, var);
-    } else {
-      mean = get(norm.values.mean, 0), var = get(norm.values.var, 1);
+    sums = column_sums(norm.sums + first, norm.parts, norm.channels, norm.filters, s.channels, scratch);
+  if (c < kTableChannels) {
+    if (measured && c < s.channels) {
+      const Statistics batch(sums, norm);
+      mean = batch.mean, var = batch.var;
     }
-    const float inverse = norm.values.var ? rsqrtf(var + norm.eps) : 1;
-    const float scale = inverse * get(norm.values.weight, 1);
-    table.mean[c] = mean, table.inverse[c] = inverse, table.scale[c] = scale;
-    table.bias[c] = get(norm.values.bias, 0);
+    const float inverse = norm.values.var ? rsqrtf(var + norm.eps) : 1, scale = inverse * weight;
+    table.mean[c] = mean, table.inverse[c] = inverse, table.scale[c] = scale, table.bias[c] = bias;
     if (Backward) {
-      publish(norm.grads.weight, sums.first), publish(norm.grads.bias, sums.second);
-      table.offset[c] = scale * float(second), table.slope[c] = scale * float(first) * inverse;
+      table.offset[c] = scale * float(sums.second * norm.share);
+      table.slope[c] = scale * float(sums.first * norm.share) * inverse;
+      if (norm.parts && s.part == 0 && c < s.channels) {
+        static_cast<float *>(norm.grads.weight)[channel] = float(sums.first);
+        static_cast<float *>(norm.grads.bias)[channel] = float(sums.second);
+      }
     }
   }
   __syncthreads();
 }
 
-// Leaves the block's sums of every thread's `pair(c)` for the next kernel. `memory` holds those pairs, and
-// needs a barrier on each side.
+// Leaves the block's sums of `pair(c)`, over its first `rows` rows of threads, for the next kernel. `memory`
+// holds every thread's pairs, and needs a barrier on each side.
 template <class Pairs>
-ADDEROPS_INLINE void deposit(const Norm &norm, const Sweep &s, int filter, void *memory, double *scratch,
-                             Pairs pair) {
-  double *const table = static_cast<double *>(memory);
-  unrolled<kEdge>([&](int c) {
-    const Pair sums = pair(c);
-    table[2 * (threadIdx.x * kEdge + c)] = sums.first, table[2 * (threadIdx.x * kEdge + c) + 1] = sums.second;
-  });
+ADDEROPS_INLINE void deposit(const Norm &norm, const Share &s, int filter, int rows, void *memory,
+                             Pair *scratch, Pairs pair) {
+  Pair *const table = static_cast<Pair *>(memory);
+  unrolled<kEdge>([&](int c) { table[threadIdx.x * kEdge + c] = pair(c); });
   __syncthreads();
-  const Pair sums = column_sums(table, s.t.step_rows * s.t.line, 2 * kEdge * s.t.quads, s.channels, scratch);
-  if (int(threadIdx.x) < s.channels) {
-    double *const target =
-        norm.sums + 2 * ((s.part * norm.filters + filter) * s.t.channels + s.first_channel + threadIdx.x);
-    target[0] = sums.first, target[1] = sums.second;
-  }
+  const Pair sums = column_sums(table, rows, s.quads * kEdge, 1, s.channels, scratch);
+  if (int(threadIdx.x) < s.channels)
+    norm.sums[s.part * norm.channels + (s.first_channel + threadIdx.x) * norm.filters + filter] = sums;
 }
 
 // A thread's Σ v and Σ v². It sums differences from its first value, which cancels any large mean, and puts
@@ -150,7 +159,7 @@ private:
 class GradientSums {
 public:
   // `grad` is 0 outside the maps.
-  ADDEROPS_INLINE void add(const Patch &grad, const Patch &centred, const NormTable &table, const Sweep &s) {
+  ADDEROPS_INLINE void add(const Patch &grad, const Patch &centred, const NormTable &table, const Share &s) {
     const Constant inverse(table.inverse, s);
     unrolled<kEdge>([&](int c) {
       float along = 0, total = 0;
@@ -167,13 +176,13 @@ private:
   float along_[kEdge] = {}, total_[kEdge] = {};
 };
 
-ADDEROPS_INLINE void centre(Patch &values, const NormTable &table, const Sweep &s) {
+ADDEROPS_INLINE void centre(Patch &values, const NormTable &table, const Share &s) {
   const Constant mean(table.mean, s);
   unrolled<kPatch>([&](int i) { values[i] -= mean[i]; });
 }
 
 // After `centre`: the rest of the norm, and the activation.
-ADDEROPS_INLINE void finish(Patch &values, const NormTable &table, const Sweep &s, int activation) {
+ADDEROPS_INLINE void finish(Patch &values, const NormTable &table, const Share &s, int activation) {
   const Constant scale(table.scale, s), bias(table.bias, s);
   unrolled<kPatch>([&](int i) { values[i] = fmaf(values[i], scale[i], bias[i]); });
   activate(values, activation);
@@ -181,18 +190,18 @@ ADDEROPS_INLINE void finish(Patch &values, const NormTable &table, const Sweep &
 
 // From the gradient of what `finish` gives to g, that of the norm's output.
 ADDEROPS_INLINE void through_activation(Patch &grad, const Patch &centred, const NormTable &table,
-                                        const Sweep &s, int activation) {
+                                        const Share &s, int activation) {
   const Constant scale(table.scale, s), bias(table.bias, s);
   chain(grad, activation, [&](int i) { return fmaf(centred[i], scale[i], bias[i]); });
 }
 
-ADDEROPS_INLINE void through_scale(Patch &grad, const NormTable &table, const Sweep &s) {
+ADDEROPS_INLINE void through_scale(Patch &grad, const NormTable &table, const Share &s) {
   const Constant scale(table.scale, s);
   unrolled<kPatch>([&](int i) { grad[i] *= scale[i]; });
 }
 
 ADDEROPS_INLINE void through_statistics(Patch &grad, const Patch &centred, const NormTable &table,
-                                        const Sweep &s) {
+                                        const Share &s) {
   const Constant offset(table.offset, s), slope(table.slope, s);
   unrolled<kPatch>([&](int i) { grad[i] -= fmaf(centred[i], slope[i], offset[i]); });
 }

@@ -1,4 +1,4 @@
-// What every Ghost kernel is given, and its shared memory.
+// What every kernel with a window is given, and its shared memory.
 #pragma once
 
 #include "norm.cuh"
@@ -13,19 +13,18 @@ struct Halves {
 struct Problem {
   Maps input;
   Halves output, residual; // backward: `output` is its gradient
-  const float *weight;     // or null
+  const float *weight;
   Norm first, second;
   int64_t cheap_channels;           // that the output has room for
   int activation, first_activation; // without a primary half, the first is the identity
   bool keep;
 
   // Backward only.
-  Maps centred; // float32: the depthwise convolution's result, less its mean
-  Maps pending; // the input's gradient, but for the first norm's statistics
-  Maps input_grad;
-  float *weight_sums; // [element of the weight][part]
-  float *weight_grad;
-  int64_t weight_size, weight_parts;
+  Maps centred;       // float32: the depthwise convolution's result, less its mean
+  Maps pending;       // the input's gradient, but for the first norm's statistics
+  float *weight_sums; // as in `WeightSums`
+
+  __host__ __device__ bool has_sums() const { return first.parts || second.parts; }
 
   // How many of a thread's channels have their result from this filter in the output.
   ADDEROPS_INLINE int uncut(const Sweep &s, int filter) const {
@@ -42,7 +41,7 @@ struct Params {
 
 struct Shared {
   NormTable first, second;
-  double scratch[kMaxThreads];
+  Pair scratch[kMaxThreads];
   Taps taps;
 
   // What follows in memory: the ring, and then the block's sums.

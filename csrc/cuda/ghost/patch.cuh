@@ -12,6 +12,23 @@ namespace adderops::ghost {
 constexpr int kEdge = 4, kPatch = kEdge * kEdge;
 using Patch = float[kPatch]; // element i is column i / 4 of channel i % 4
 
+// Quads of channels that fill a cache line in float32, and the most that a block owns.
+constexpr int kLineQuads = 8, kMaxQuads = 12;
+
+// The set of channels that a block owns, and a thread's quad of those.
+struct Share {
+  ADDEROPS_INLINE Share(int64_t set, int set_quads, int64_t all_channels)
+      : first_channel(set * set_quads * kEdge), quads(set_quads),
+        channels(int(lesser<int64_t>(quads * kEdge, all_channels - first_channel))) {}
+
+  ADDEROPS_INLINE int64_t channel() const { return first_channel + quad * kEdge; }
+  ADDEROPS_INLINE int own_channels() const { return channels - quad * kEdge; }
+
+  int64_t first_channel;
+  int64_t part; // among the blocks that own the same channels
+  int quads, channels, quad;
+};
+
 // How much of a patch lies inside its maps. Either number may be negative.
 struct Extent {
   int columns, channels;

@@ -1,4 +1,4 @@
-// How the Ghost kernels divide the maps.
+// How the passes with a window divide the maps.
 //
 // The samples are stacked into one tall image, with rows of zeros between them that serve as padding. A block
 // owns up to 32 channels of a band of that image, and sweeps down it a few rows a step, a patch to a thread.
@@ -15,18 +15,16 @@
 namespace adderops::ghost {
 
 constexpr int kMaxThreads = 256;
-constexpr int kMaxQuads = 8; // of channels in a block: one cache line of a float32 pixel
-constexpr int kMaxChannels = kMaxQuads * kEdge;
-constexpr int kMinThreads = 2 * kMaxChannels; // one for each of a block's sums
-constexpr int kMaxTaps = 7;                   // along an axis
-constexpr int kRingSlots = 560;               // patches: the backward kernel then just fits 64 KB
-constexpr int kMaxSteps = 256;                // bounds the length of a thread's float32 sums
+constexpr int kMaxChannels = kLineQuads * kEdge;
+constexpr int kMinThreads = 2 * kWarp;
+constexpr int kMaxTaps = 7;     // along an axis
+constexpr int kRingSlots = 520; // patches: the backward kernel then just fits 64 KB
+constexpr int kMaxSteps = 256;  // bounds the length of a thread's float32 sums
 
 struct Tiling {
-  // A `kernel` of 1 × 1 suits a pass that reads no neighbours.
-  Tiling(const adderops_ghost &ghost, int64_t kernel_rows, int64_t kernel_columns, int64_t blocks_at_once)
+  Tiling(const adderops_ghost &ghost, int64_t blocks_at_once)
       : channels(ghost.input[1]), height(ghost.input[2]), width(ghost.input[3]),
-        pad_rows(int(kernel_rows / 2)), pad_columns(int(kernel_columns / 2)), strided(ghost.stride == 2),
+        pad_rows(int(ghost.kernel[0] / 2)), pad_columns(int(ghost.kernel[1] / 2)), strided(ghost.stride == 2),
         period(ceil_div(height + pad_rows, ghost.stride) * ghost.stride),
         rows(ghost.input[0] * period.value) {
     shape_step(ghost);
@@ -71,7 +69,7 @@ private:
     constexpr float kSectorBytes = 32;
     float best = 0;
     int64_t best_strips = 1;
-    for (int q = 1; q <= std::min<int64_t>(kMaxQuads, all_quads); ++q) {
+    for (int q = 1; q <= std::min<int64_t>(kLineQuads, all_quads); ++q) {
       const int cells = kRingSlots / q - 1,
                 longest = std::min(kMaxThreads / q, cells / (1 + 2 * pad_rows) - 1);
       const int shared = patches > longest && pad_columns > 0;
@@ -98,14 +96,13 @@ struct Site {
 };
 
 // A thread's place in the sweep. Rows count from the top of the block's band.
-struct Sweep {
-  ADDEROPS_INLINE Sweep(const Tiling &tiling, int64_t block) : t(tiling) {
-    first_channel = t.sets.peel(block) * t.quads * kEdge;
+struct Sweep : Share {
+  ADDEROPS_INLINE Sweep(const Tiling &tiling, int64_t block)
+      : Share(tiling.sets.peel(block), tiling.quads, tiling.channels), t(tiling) {
     part = block;
     const int64_t strip = t.strips.peel(block);
     first_row = block * t.band_rows;
     rows = int(lesser<int64_t>(t.band_rows, t.rows - first_row));
-    channels = int(lesser<int64_t>(t.quads * kEdge, t.channels - first_channel));
     const int cell = threadIdx.x / t.quads;
     quad = threadIdx.x - cell * t.quads, row = t.row_of(cell), patch = cell - row * t.line;
     first_column_ = (strip * (t.line - 2 * t.overlap) - t.overlap) * kEdge;
@@ -115,8 +112,6 @@ struct Sweep {
   }
 
   ADDEROPS_INLINE bool active() const { return row < t.step_rows; }
-  ADDEROPS_INLINE int64_t channel() const { return first_channel + quad * kEdge; }
-  ADDEROPS_INLINE int own_channels() const { return channels - quad * kEdge; }
 
   // Keeps the compiler from holding a base address for every map throughout a loop that is short of
   // registers.
@@ -146,9 +141,9 @@ struct Sweep {
   }
 
   const Tiling &t;
-  int64_t first_channel, first_row, part;
-  int channels, rows; // of the block
-  int quad, patch, row;
+  int64_t first_row;
+  int rows; // of the block
+  int patch, row;
 
 private:
   ADDEROPS_INLINE int64_t column() const { return first_column_ + patch * kEdge; }
