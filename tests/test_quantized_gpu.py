@@ -56,7 +56,6 @@ class TestTriton(QuantizedSuite):
     def test_split_sums_in_several_passes(self, device, monkeypatch, layout):
         monkeypatch.setattr(plan, "MAX_PACKED", 400)
         monkeypatch.setattr(plan, "MAX_RUN", 8)
-        monkeypatch.setattr(plan, "tiling", plan.tiling.__wrapped__)
         case = Case(3, 74, 18, (3, 2), (2, 1), padding=(1, 0), groups=2)
         check(case, device, *operands(case, layout))
         check_finished(case, device, *operands(case, layout))

@@ -11,7 +11,7 @@ from backend_suite import LAYOUTS, AdderConvSuite, check, in_layout, over, run
 from formula import Case
 
 pytest.importorskip("triton")
-from adderops.kernels.adder import plan
+from adderops.kernels.adder import operands, plan, tiled_forward, tiled_input_grad
 
 from adderops.kernels import launch
 
@@ -32,7 +32,7 @@ class TestTriton(AdderConvSuite):
 @pytest.fixture
 def tilings(monkeypatch):
     """The tilings that calls choose, from the constants that the test has set."""
-    chosen, choose = [], plan.tiling.__wrapped__
+    chosen, choose = [], plan.tiling
     monkeypatch.setattr(plan, "tiling", lambda *shape: chosen.append(choose(*shape)) or chosen[-1])
     return chosen
 
@@ -145,3 +145,40 @@ def test_l1_distance(device, batch):
 def test_says_what_runs_it():
     assert backends.load("triton").describe().startswith("Triton 3.")
     assert "CUDA tensors" in backends.load("triton").refusal(torch.device("meta"), torch.float32)
+
+
+def reading(maps, filters):
+    """How a tiled kernel gets each operand."""
+    of_maps = "packed" if maps.tensor.dim() == 1 else "quads" if maps.channel is None else "floats"
+    of_filters = "packed" if filters.kept is None else "quads" if filters.channel is None else "floats"
+    return f"{of_maps}{'' if maps.top is None else ' masked'}, {of_filters}"
+
+
+STRIDED = Case(2, 24, 32, (5, 4), (2, 3), (2, 1), (1, 2), (1, 2), groups=2)
+UNPADDED = Case(2, 12, 16, (3, 5), stride=(2, 1), **POINTWISE)
+
+
+@over(
+    "way",
+    {
+        "small-nchw": (STRIDED, "nchw", True, "floats masked, floats", "floats masked, floats"),
+        "small-nhwc": (STRIDED, "nhwc", True, "quads masked, quads", "quads masked, floats"),
+        "padded-nchw": (STRIDED, "nchw", False, "packed, packed", "packed, packed"),
+        "padded-nhwc": (STRIDED, "nhwc", False, "quads masked, packed", "packed, packed"),
+        "unpadded-nchw": (UNPADDED, "nchw", False, "floats, packed", "floats, packed"),
+        "unpadded-nhwc": (UNPADDED, "nhwc", False, "quads, packed", "quads, packed"),
+    },
+)
+def test_every_way_to_read_the_operands(device, monkeypatch, way):
+    case, layout, small, *expected = way
+    seen = []
+
+    def spy(*arguments, **keywords):
+        seen.append(operands.operands(*arguments, **keywords))
+        return seen[-1]
+
+    for module in tiled_forward, tiled_input_grad:
+        monkeypatch.setattr(module, "operands", spy)
+    monkeypatch.setattr(plan, "is_small", lambda _: small)
+    check(case, device, *in_layout(LAYOUTS[layout], case.tensors()))
+    assert [reading(*each[:2]) for each in seen] == expected

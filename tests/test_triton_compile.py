@@ -12,9 +12,12 @@ from backend_suite import LAYOUTS, check, in_layout, over
 from formula import Case
 
 pytest.importorskip("triton")
+from adderops.kernels.adder import plan
+
 import ptx
 from adderops.backends.interface import ConvGeometry
 from adderops.backends.triton import adder_conv
+from adderops.kernels import launch
 from bench import disassembly, triton_offline
 
 compiler = triton_support.compiler
@@ -51,11 +54,14 @@ def facts(capability, layer):
     ]
 
 
-def new_binaries(layer, others):
-    known = {each.hash for each in launches(90, **layer)}
-    return [
-        (other, k.name) for other in others for k in launches(90, **{**layer, **other}) if k.hash not in known
-    ]
+def new_binaries(layer, others, small_terms=0):
+    """Where maps are packed unless the layer is small. A split reduction adds a kernel, which is left out."""
+    with mock.patch.multiple(plan, SMALL_TERMS=small_terms, MAX_USES_IN_PLACE={}):
+        launch.bind.cache_clear()
+        known = {each.hash for each in launches(90, **layer)}
+        found = [(other, each) for other in others for each in launches(90, **{**layer, **other})]
+    launch.bind.cache_clear()
+    return [(other, each.name) for other, each in found if each.hash not in known and each.name != "_gather"]
 
 
 def refusal_of_cpu_tensors():
@@ -93,7 +99,7 @@ def test_compiles(compiler, path, variant, capability):
     assert {"_forward", "_input_grad", "_sign_weight_grad"} <= {name for name, *_ in kernels}
     for name, architecture, atomics, shared in kernels:
         assert (architecture, atomics) == (capability, False)
-        assert shared == 0 or name == "_pack_pixels"
+        assert shared == 0 or name == "_pack"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -102,6 +108,11 @@ def test_no_batch_image_size_or_layout_compiles_again(compiler, path, dtype):
     shapes = itertools.product((1, 3, 16, 256), (1, 7, 32, 225), LAYOUTS.values())
     others = [{"batch": batch, "size": size, "layout": layout} for batch, size, layout in shapes]
     assert compiler(new_binaries, {**path, "dtype": dtype}, others) == []
+
+
+def test_small_layers_read_in_place_share_their_binaries(compiler):
+    others = [{"batch": batch, "size": size} for batch, size in itertools.product((1, 3, 16), (2, 7, 32))]
+    assert compiler(new_binaries, {"batch": 2, "size": 8}, others, plan.SMALL_TERMS) == []
 
 
 def test_every_tile_shape_is_one_binary(compiler):

@@ -29,8 +29,8 @@ class TestTritonProgram(GhostProgramSuite):
 @pytest.fixture
 def plans(monkeypatch):
     """The plans that calls choose on a GPU of one multiprocessor, with 64-bit indices."""
-    chosen, choose = [], walk.plan.__wrapped__
-    monkeypatch.setattr(walk, "multiprocessors", lambda device: 1)
+    chosen, choose = [], walk.plan
+    monkeypatch.setattr(launch, "multiprocessors", lambda device: 1)
     monkeypatch.setattr(walk, "MAX_RUN", 8)
     monkeypatch.setattr(walk, "plan", lambda *shape: chosen.append(choose(*shape)) or chosen[-1])
     monkeypatch.setattr(launch, "MAX_NARROW_INDEX", 0)
@@ -87,6 +87,6 @@ def test_gate(device, plans, small, name, layout):
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(("channels", "size"), [(8, 112), (36, 56), (60, 28), (100, 14), (336, 14), (480, 7)])
 def test_ghostnet_keeps_the_threads_busy(channels, size, channels_last):
-    plan = walk.plan((128, channels, size, size), channels_last, 4, 3, torch.device("meta"))
+    plan = walk.plan((128, channels, size, size), channels_last, 4, 3, launch.NOMINAL_MULTIPROCESSORS)
     assert plan.lanes * plan.slots >= 0.85 * walk.THREADS.value
-    assert plan.grid[0] >= 1.5 * launch.NOMINAL_MULTIPROCESSORS
+    assert plan.programs >= 1.5 * launch.NOMINAL_MULTIPROCESSORS

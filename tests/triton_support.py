@@ -53,6 +53,9 @@ def simulating(capability=90):
 
 @pytest.fixture
 def device(monkeypatch):
+    from adderops.kernels import launch
+
+    launch.bind.cache_clear()  # tests change the constants that plans follow from
     if INTERPRETED:
         from triton.runtime import interpreter
 
@@ -69,6 +72,7 @@ def device(monkeypatch):
     host = contextlib.nullcontext() if INTERPRETED or ON_GPU else simulating()
     with placements.placed("triton") as gpu, host:
         yield gpu if ON_GPU else "cpu"
+    launch.bind.cache_clear()
 
 
 @pytest.fixture(scope="module")

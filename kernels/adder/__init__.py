@@ -1,7 +1,8 @@
-"""Adder convolution. Each entry point fills `out`, on the current device and stream."""
+"""Adder convolution. Each entry point adds the launches that fill `out` to a queue."""
 
 from torch import Tensor
 
+from ..launch import Queue
 from . import direct, plan, tiled_forward, tiled_input_grad
 from .epilogue import Epilogue
 from .plan import Conv
@@ -11,14 +12,16 @@ __all__ = ["Conv", "Epilogue", "forward", "input_grad", "sign_weight_grad"]
 
 
 def forward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, after: Epilogue, out: Tensor
+    queue: Queue, input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, after: Epilogue, out: Tensor
 ) -> None:
     tiled = plan.tiles_pay(conv, weight.dtype, conv.group_in, conv.group_out, plan.QUAD)
     path = tiled_forward if tiled else direct
-    path.forward(input, weight, bias, conv, after, out)
+    path.forward(queue, input, weight, bias, conv, after, out)
 
 
-def input_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bool, out: Tensor) -> None:
+def input_grad(
+    queue: Queue, grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bool, out: Tensor
+) -> None:
     tiled = plan.tiles_pay(conv, weight.dtype, conv.group_out, conv.group_in, plan.BLOCK)
     path = tiled_input_grad if tiled else direct
-    path.input_grad(grad, input, weight, conv, sign, out)
+    path.input_grad(queue, grad, input, weight, conv, sign, out)

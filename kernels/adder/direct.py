@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import ceil_div, index_type, kernel
+from ..launch import Queue, ceil_div, index_type, kernel
 from . import epilogue, plan
 from .epilogue import Epilogue
 from .plan import Conv
@@ -192,13 +192,13 @@ def _input_grad(
 
 
 def forward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, after: Epilogue, out: Tensor
+    queue: Queue, input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, after: Epilogue, out: Tensor
 ) -> None:
     if conv.is_one_row:
         conv, input, weight, out = conv.transposed(), input.mT, weight.mT, out.mT
-    grid, order = thread_grid(out, conv.out_size[0])
-    _forward[grid](
-        input, weight, bias, *after[:3], out,
+    programs, order = thread_grid(out, conv.out_size[0])
+    queue.add(
+        _forward, programs, input, weight, bias, *after[:3], out,
         *input.stride(), *weight.stride(), *out.stride(),
         *order, conv.group_in, conv.group_out, *conv.size, *conv.out_size,
         *conv.kernel, *conv.stride, *conv.padding, *conv.dilation,
@@ -207,14 +207,16 @@ def forward(
     )  # fmt: skip
 
 
-def input_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bool, out: Tensor) -> None:
+def input_grad(
+    queue: Queue, grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bool, out: Tensor
+) -> None:
     if conv.is_one_row:
         conv, grad, input, weight, out = conv.transposed(), grad.mT, input.mT, weight.mT, out.mT
     stride, height = conv.stride[0], conv.size[0]
-    (programs,), order = thread_grid(out, ceil_div(height, stride))
+    programs, order = thread_grid(out, ceil_div(height, stride))
     phases = min(stride, height)
-    _input_grad[(programs * phases,)](
-        grad, input, weight, out,
+    queue.add(
+        _input_grad, programs * phases, grad, input, weight, out,
         *grad.stride(), *input.stride(), *weight.stride(),
         *order, conv.group_in, conv.group_out, *conv.size, *conv.out_size,
         *conv.kernel, *conv.padding, *conv.dilation, phases,
@@ -223,8 +225,8 @@ def input_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bo
     )  # fmt: skip
 
 
-def thread_grid(out: Tensor, height: int) -> tuple[tuple[int], tuple[int, int, int]]:
-    """The grid for `height` rows of the result, and the order of its channels as `locate` takes it."""
+def thread_grid(out: Tensor, height: int) -> tuple[int, tuple[int, int, int]]:
+    """The programs for `height` rows of the result, and the order of its channels as `locate` takes it."""
     batch, channels, _, width = out.shape
-    grid = (ceil_div(batch * channels * ceil_div(height, ROWS.value) * width, THREADS.value),)
-    return grid, (batch, 1, channels) if out.stride(1) == 1 else (batch, channels, 1)
+    programs = ceil_div(batch * channels * ceil_div(height, ROWS.value) * width, THREADS.value)
+    return programs, (batch, 1, channels) if out.stride(1) == 1 else (batch, channels, 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import flat
 from ..activation import activate
-from ..launch import ceil_div, index_type, kernel
+from ..launch import Queue, ceil_div, index_type, kernel
 
 # Eight loads in flight for each of 128 threads.
 _BLOCK = tl.constexpr(1024)
@@ -39,17 +39,19 @@ def _gather(
 ):  # fmt: skip
     at = tl.program_id(0).to(INDEX) * _BLOCK + tl.arange(0, _BLOCK)
     exists = at < size
-    y = tl.full((_BLOCK,), 0, tl.float32)
-    for _ in range(splits):
+    y = tl.full((_BLOCK,), 0, parts.dtype.element_ty)
+    for _ in tl.range(splits, loop_unroll_factor=2):
         y += tl.load(parts + at, exists, 0.0)
         parts += size
-    y = apply(y, scale, shift, residual, at // channel_stride % channels, at, 0, exists, ACTIVATION)
+    if scale is not None:
+        y = apply(y, scale, shift, residual, at // channel_stride % channels, at, 0, exists, ACTIVATION)
     tl.store(out + at, y, exists)
 
 
-def gather(parts: Tensor, epilogue: Epilogue, out: Tensor) -> None:
+def gather(queue: Queue, parts: Tensor, epilogue: Epilogue, out: Tensor) -> None:
     """Adds the parts of a split reduction in order, and applies the epilogue."""
-    _gather[(ceil_div(out.numel(), _BLOCK.value),)](
+    queue.add(
+        _gather, ceil_div(out.numel(), _BLOCK.value),
         parts, *epilogue[:3], out, len(parts), out.numel(), out.shape[1], out.stride(1),
         epilogue.activation, index_type(out.numel()),
     )  # fmt: skip

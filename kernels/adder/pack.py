@@ -6,7 +6,10 @@ Both hold the reduced channels in quads, padded with zeros:
     filters  (group, panel, quad, tap, TILE, PANEL_LANES, 4)
 
 A panel serves up to PANEL_LANES threads, whose channels interleave so that their stores are adjacent.
+One launch makes both copies.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import flat
-from ..launch import ceil_div, index_type, kernel, span
+from ..launch import Queue, ceil_div, index_type, kernel, span
 from . import plan
 
 TILE = tl.constexpr(plan.TILE)
@@ -33,14 +36,12 @@ def half_toward_negative(first_weight):
     return tl.where(first_weight > 0, -0.5, 0.5)
 
 
-@kernel("packed")
-def _pack_pixels(
-    source, packed,
+@triton.jit
+def _pixels(
+    program, source, packed,
     source_n, source_c, source_h, source_w,
     channels, quads, height, width, top, left, rows, columns, pixels, sums_start,
-    SUMS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    program = tl.program_id(0).to(INDEX)
     blocks = (quads + 3) // 4
     tiles = (pixels - 1) // _PIXELS + 1
     block, tile, group = program % blocks, program // blocks % tiles, program // blocks // tiles
@@ -60,40 +61,20 @@ def _pack_pixels(
     at = packed + flat.rows(first, first.shape) * 4 + tl.arange(0, 4)[None, :]
     wanted = flat.rows((pixel < pixels) & (quad < quads), first.shape)
     tl.store(at, tl.reshape(tl.permute(values, (1, 2, 3, 0)), at.shape), wanted)
-    if SUMS:
+    if sums_start is not None:
         total = tl.sum(tl.sum(values, 0), 1, keep_dims=True)
         block += group * blocks
         flat.store(packed + sums_start + (block // 4 * pixels + pixel) * 4 + block % 4, total, pixel < pixels)
 
 
-def pixels(
-    source: Tensor, groups: int, quads: int, corner: tuple[int, ...], size: tuple[int, ...], with_sums: bool
-) -> Tensor:
-    """`source` at `corner` of images of `size`.
-
-    `with_sums` appends the sum of each BLOCK of channels, as further quads of the same pixels.
-    """
-    batch, channels, height, width = source.shape
-    count, blocks = batch * size[0] * size[1], ceil_div(quads, 4)
-    sum_quads = ceil_div(groups * blocks, plan.QUAD) if with_sums else 0
-    packed = source.new_empty((groups * quads + sum_quads) * count * plan.QUAD, dtype=torch.float32)
-    _pack_pixels[(groups * blocks * ceil_div(count, _PIXELS.value),)](
-        source, packed,
-        *source.stride(),
-        channels // groups, quads, height, width, *corner, *size, count, groups * quads * count * plan.QUAD,
-        with_sums, index_type(span(source), packed.numel()),
-    )  # fmt: skip
-    return packed
-
-
-@kernel("packed")
-def _pack_filters(
-    weight, packed,
+@triton.jit
+def _filters(
+    program, weight, packed,
     weight_g, weight_kept, weight_reduced, weight_h, weight_w,
     kept, reduced, panels, lanes, quads, taps, kernel_w, steps,
-    SCALE: tl.constexpr, INDEX: tl.constexpr,
+    SCALE: tl.constexpr,
 ):  # fmt: skip
-    step = tl.program_id(0).to(INDEX) * _STEPS + tl.arange(0, _STEPS)[:, None]
+    step = program * _STEPS + tl.arange(0, _STEPS)[:, None]
     slot = tl.arange(0, PANEL_STEP)[None, :]
     tap, quad, panel = step % taps, step // taps % quads, step // taps // quads
     lane = slot // 4 % PANEL_LANES
@@ -110,21 +91,70 @@ def _pack_filters(
     flat.store(packed + step * PANEL_STEP + slot, values, wanted)
 
 
-def filters(
-    weight: Tensor, conv: plan.Conv, tiling: plan.Tiling, quads: int, transposed: bool, scale: bool
-) -> Tensor:
-    """Reduced over input channels, or over output channels if `transposed`. `scale` packs 1/2 ± w/2."""
-    out_stride, in_stride, *tap_strides = weight.stride()
-    axes = (conv.group_out, out_stride), (conv.group_in, in_stride)
-    (kept, kept_stride), (reduced, reduced_stride) = axes[::-1] if transposed else axes
+@kernel("filters", "maps")
+def _pack(
+    weight, filters, weight_g, weight_kept, weight_reduced, weight_h, weight_w,
+    kept, reduced, panels, lanes, filter_quads, taps, kernel_w, steps, SCALE: tl.constexpr,
+    source, maps, source_n, source_c, source_h, source_w,
+    channels, quads, height, width, top, left, rows, columns, pixels, sums_start,
+    filter_programs, INDEX: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0).to(INDEX)
+    if program < filter_programs:
+        _filters(
+            program, weight, filters, weight_g, weight_kept, weight_reduced, weight_h, weight_w,
+            kept, reduced, panels, lanes, filter_quads, taps, kernel_w, steps, SCALE,
+        )  # fmt: skip
+    elif source is not None:
+        _pixels(
+            program - filter_programs, source, maps, source_n, source_c, source_h, source_w,
+            channels, quads, height, width, top, left, rows, columns, pixels, sums_start,
+        )  # fmt: skip
+
+
+class Copy(NamedTuple):
+    """A packed tensor, and its share of the launch that fills it."""
+
+    packed: Tensor
+    programs: int
+    arguments: tuple[Any, ...]
+    extent: int  # bounds its indices
+
+
+def pixels(
+    source: Tensor, groups: int, quads: int, corner: tuple[int, ...], size: tuple[int, ...], with_sums: bool
+) -> Copy:
+    """`source` at `corner` of images of `size`.
+
+    `with_sums` appends the sum of each BLOCK of channels, as further quads of the same pixels.
+    """
+    batch, channels, height, width = source.shape
+    count, blocks = batch * size[0] * size[1], ceil_div(quads, 4)
+    sum_quads = ceil_div(groups * blocks, plan.QUAD) if with_sums else 0
+    packed = source.new_empty((groups * quads + sum_quads) * count * plan.QUAD, dtype=torch.float32)
+    arguments = (
+        source, packed, *source.stride(), channels // groups, quads, height, width, *corner, *size, count,
+        groups * quads * count * plan.QUAD if with_sums else None,
+    )  # fmt: skip
+    programs = groups * blocks * ceil_div(count, _PIXELS.value)
+    return Copy(packed, programs, arguments, max(span(source), packed.numel()))
+
+
+def filters(weight: Tensor, tiling: plan.Tiling, quads: int, scale: bool) -> Copy:
+    """`weight` is (groups, kept channels, reduced channels, rows, columns). `scale` packs 1/2 ± w/2."""
+    groups, kept, reduced, rows, columns = weight.shape
     lanes = min(tiling.channel_lanes, PANEL_LANES.value)
     panels = tiling.channel_tiles * tiling.channel_lanes // lanes
-    steps = conv.groups * panels * quads * conv.taps
+    steps = groups * panels * quads * rows * columns
     packed = weight.new_empty(steps * PANEL_STEP.value)
-    _pack_filters[(ceil_div(steps, _STEPS.value),)](
-        weight, packed,
-        conv.group_out * out_stride, kept_stride, reduced_stride, *tap_strides,
-        kept, reduced, panels, lanes, quads, conv.taps, conv.kernel[1], steps,
-        scale, index_type(packed.numel()),
+    sizes = kept, reduced, panels, lanes, quads, rows * columns, columns, steps
+    arguments = weight, packed, *weight.stride(), *sizes, scale
+    return Copy(packed, ceil_div(steps, _STEPS.value), arguments, packed.numel())
+
+
+def fill(queue: Queue, of_filters: Copy, of_pixels: Copy | None = None) -> None:
+    _, programs, arguments, extent = of_pixels or (None, 0, (None,) * 16, 0)
+    queue.add(
+        _pack, of_filters.programs + programs, *of_filters.arguments, *arguments,
+        of_filters.programs, index_type(of_filters.extent, extent),
     )  # fmt: skip
-    return packed

@@ -1,6 +1,5 @@
 """The shape of a call, and the path and tile that follow from it. Nothing here is timed or compiled."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -27,6 +26,20 @@ MAX_SLIDING = 8
 MAX_RUN = 16384
 # Bounds a packed copy to 256 MB; larger batches take several passes.
 MAX_PACKED = 1 << 26
+
+# Up to this many terms, about 70 µs of an H100, a launch that packs takes longer than it saves.
+SMALL_TERMS = 700_000_000
+# Reading maps in place adds instructions to every term, and packing them costs the same for each element. So
+# the first wins up to some number of terms an element. By: backward, whole quads in one load, and padded.
+MAX_USES_IN_PLACE = {
+    (False, True, False): math.inf,
+    (False, True, True): 1024,
+    (False, False, False): 256,
+    (True, True, False): 512,
+    (True, False, False): 128,
+}
+# Left alone, ptxas fits a third program on a multiprocessor, and issues its loads too late to hide them.
+REGISTERS = 255
 
 
 class Conv(NamedTuple):
@@ -80,6 +93,15 @@ class Tiling(NamedTuple):
     steps: int  # of the reduction over channels, in each split
 
 
+def is_small(conv: Conv) -> bool:
+    outputs = conv.batch * conv.groups * conv.group_out * math.prod(conv.out_size)
+    return outputs * conv.group_in * conv.taps <= SMALL_TERMS
+
+
+def reads_in_place(uses: int, backward: bool, quads: bool, padded: bool) -> bool:
+    return uses <= MAX_USES_IN_PLACE.get((backward, quads, padded), 0)
+
+
 def sliding(conv: Conv) -> tuple[int, bool]:
     """How many taps of a column the direct kernels take together, and whether some such runs are shorter."""
     kernel, stride = conv.kernel[0], conv.stride[0]
@@ -89,7 +111,6 @@ def sliding(conv: Conv) -> tuple[int, bool]:
     return taps, kernel % (stride * taps) > 0
 
 
-@functools.lru_cache(maxsize=4096)
 def tiles_pay(conv: Conv, dtype: torch.dtype, reduced: int, kept: int, unit: int) -> bool:
     """Whether tiles suit a pass that keeps `kept` channels a group, and sums `reduced`, `unit` at a time."""
     if dtype != torch.float32 or conv.is_sparse:
@@ -100,7 +121,6 @@ def tiles_pay(conv: Conv, dtype: torch.dtype, reduced: int, kept: int, unit: int
     return reduced >= 2 * BLOCK or round_up(reduced, unit) * round_up(kept, TILE) <= cost * reduced * kept
 
 
-@functools.lru_cache(maxsize=4096)
 def tiling(pixels: int, channels: int, copies: int, steps: int, step_terms: int, processors: int) -> Tiling:
     """Tiles `copies` products of `pixels` by `channels` sums, each of `steps` times `step_terms` terms."""
 

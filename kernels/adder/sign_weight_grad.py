@@ -1,7 +1,7 @@
 """The sign weight gradient, dw = Σ g·sign(x - w), four instructions a term.
 
 A thread holds the weights and the sums of one tap for a tile of output by input channels, and visits every
-`splits`-th pixel. Each split writes its own copy of the result, and torch adds the copies in a fixed order.
+`splits`-th pixel. Each split writes its own copy of the result, and the copies are added in a fixed order.
 In a contiguous input, neighbouring threads take neighbouring pixels; in a channels-last one, neighbouring
 channels.
 """
@@ -13,8 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import flat
-from ..launch import ceil_div, index_type, kernel, multiprocessors, round_up
+from ..launch import Queue, ceil_div, index_type, kernel, round_up
 from . import plan
+from .epilogue import Epilogue, gather
 from .plan import Conv
 
 THREADS = tl.constexpr(plan.THREADS)
@@ -24,6 +25,8 @@ WAVES = 4
 MIN_RUN = 16
 # Floats in the 32 bytes that the caches move at least.
 SECTOR = 8
+# Copies that one thread adds. A small weight has thousands, which would take longer than the kernel.
+MAX_COPIES = 32
 
 
 @kernel()
@@ -79,20 +82,25 @@ def _sign_weight_grad(
     flat.store(parts + split * part_size + filter_at + channel_at, sums, wanted)
 
 
-def sign_weight_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, out: Tensor) -> None:
+def sign_weight_grad(
+    queue: Queue, grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, out: Tensor
+) -> None:
     tile = _tile(conv, weight.dtype)
     in_tiles, out_tiles = ceil_div(conv.group_in, tile), ceil_div(conv.group_out, tile)
     tiles = conv.groups * conv.taps * in_tiles * out_tiles
     pixels = conv.batch * math.prod(conv.out_size)
     # Single sums need few registers, so four times as many threads fit.
-    threads = WAVES * plan.THREADS * multiprocessors(out.device) * (4 if tile == 1 else 1)
+    threads = WAVES * plan.THREADS * queue.processors * (4 if tile == 1 else 1)
     channels_last = input.stride(1) == 1
     splits = max(threads // tiles, 1 if channels_last else min(SECTOR, plan.MAX_PACKED // out.numel()))
     splits = max(min(splits, pixels // MIN_RUN), ceil_div(pixels, plan.MAX_RUN))
-    parts = out
-    if splits > 1:
-        parts = out.new_empty_strided((splits, *out.shape), (out.numel(), *out.stride()))
-    _sign_weight_grad[(ceil_div(tiles * splits, plan.THREADS),)](
+    rounds = [splits]  # of adding copies: how many each takes together
+    while rounds[-1] > MAX_COPIES:
+        rounds[-1:] = MAX_COPIES // 2, ceil_div(rounds[-1], MAX_COPIES // 2)
+    splits = math.prod(rounds)
+    parts = out if splits == 1 else out.new_empty(splits, out.numel())
+    queue.add(
+        _sign_weight_grad, ceil_div(tiles * splits, plan.THREADS),
         grad, input, weight, parts,
         *grad.stride(), *input.stride(), *weight.stride(),
         conv.groups, conv.group_in, conv.group_out, in_tiles, out_tiles, *conv.size, *conv.out_size,
@@ -100,8 +108,10 @@ def sign_weight_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, ou
         conv.batch, splits, 1 if channels_last else splits, ceil_div(pixels, splits), out.numel(),
         tile, index_type(grad.numel(), input.numel(), parts.numel(), 3 * pixels, conv.max_coordinate),
     )  # fmt: skip
-    if splits > 1:
-        torch.sum(parts, 0, out=out)
+    for count in rounds if splits > 1 else ():
+        copies = parts.view(count, -1)
+        parts = out if copies.shape[1] == out.numel() else out.new_empty(1, copies.shape[1])
+        gather(queue, copies, Epilogue(), parts)
 
 
 def _tile(conv: Conv, dtype: torch.dtype) -> int:

@@ -1,7 +1,7 @@
 """What the tiled kernels share. Each is an implicit matrix product of pixels by channels.
 
 Each thread owns TILE pixels by TILE channels, and a step loads one quad of the reduction for each of them
-from the packed copies: 16 loads for 256 terms. The threads are an explicit axis of every tensor, so Triton
+(operands.py): 16 loads for 256 terms. The threads are an explicit axis of every tensor, so Triton
 has no layout to convert and uses no shared memory; the L1 cache shares operands between threads. How the
 threads divide between pixels and channels is a run-time argument, so all tile shapes are one binary.
 """
@@ -13,10 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import flat
 from ..launch import ceil_div
 from . import plan
-from .pack import PANEL_LANES, PANEL_STEP, TILE
+from .pack import PANEL_LANES, TILE
 from .plan import Conv
 
 THREADS = tl.constexpr(plan.THREADS)
@@ -40,14 +39,6 @@ def locate(program, groups, channel_lanes, channel_tiles, pixel_tiles, channels_
     product = program // channel_tiles // pixel_tiles
     panel += product % groups * (channel_tiles * channel_lanes // lanes)
     return product, pixel, channel, panel, lane
-
-
-@triton.jit
-def open_panel(filters, step, lane):
-    """Each thread's address in a step of the packed filters, and its channels' offsets from there."""
-    shape: tl.constexpr = (1, TILE, THREADS)
-    slots = flat.rows(tl.arange(0, TILE)[None, :, None] * PANEL_LANES, shape) * 4 + tl.arange(0, 4)[None, :]
-    return filters + flat.rows(step * (PANEL_STEP // 4) + lane, shape) * 4, slots
 
 
 @triton.jit
@@ -75,18 +66,6 @@ def batch_passes(image_quads: int, *tensors: Tensor) -> Iterator[tuple[Tensor, .
 
 
 def new_parts(out: Tensor, tiling: plan.Tiling) -> Tensor:
-    """Where the kernel writes: `out`, or a float32 tensor like it for each split."""
-    if tiling.splits == 1:
-        return out
-    return out.new_empty_strided(
-        (tiling.splits, *out.shape), (out.numel(), *out.stride()), dtype=torch.float32
-    )
-
-
-def add_parts(parts: Tensor, out: Tensor) -> None:
-    if parts is out:
-        return
-    if out.dtype == parts.dtype:
-        torch.sum(parts, 0, out=out)
-    else:
-        out.copy_(parts.sum(0))
+    """A float32 tensor like `out` for each split, and none where the kernel writes to `out` itself."""
+    splits = tiling.splits if tiling.splits > 1 else 0
+    return out.new_empty_strided((splits, *out.shape), (out.numel(), *out.stride()), dtype=torch.float32)

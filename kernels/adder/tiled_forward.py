@@ -7,21 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import flat
-from ..launch import ceil_div, index_type, kernel, multiprocessors
-from . import epilogue, pack, plan
+from ..launch import Queue, ceil_div, index_type, kernel
+from . import epilogue, plan
 from .epilogue import Epilogue
-from .pack import PANEL_STEP, TILE
+from .operands import open_filters, operands, read, within
+from .pack import TILE
 from .plan import Conv
-from .tile import (
-    THREADS,
-    add_parts,
-    batch_passes,
-    locate,
-    new_parts,
-    open_panel,
-    unravel,
-    without_skipped_pixels,
-)
+from .tile import THREADS, batch_passes, locate, new_parts, unravel, without_skipped_pixels
 
 
 @triton.jit
@@ -34,11 +26,13 @@ def _quarters(tile):
     return first, second, third, fourth
 
 
-@kernel("inputs", "filters")
+@kernel("maps", "filters")
 def _forward(
-    inputs, filters, bias, scale, shift, residual, out, parts,
+    maps, maps_g, maps_n, maps_quad, maps_h, maps_w, maps_c, top, left, rows, columns,
+    filters, filters_g, filters_kept, filters_quad, filters_h, filters_w, FILTERS_C: tl.constexpr,
+    bias, scale, shift, residual, out, parts,
     out_split, out_n, out_c, out_h, out_w,
-    groups, channels, quads, pixels, height, width, rows, columns, plane,
+    groups, channels, quads, pixels, height, width,
     kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w,
     channel_lanes, pixel_tiles, channel_tiles, run, channels_last,
     ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
@@ -49,27 +43,29 @@ def _forward(
     group, split = product % groups, product // groups
     image, row, column = unravel(pixel, pixels, height, width)
 
-    first, taps = split * run, kernel_h * kernel_w
-    corner = (group * quads + first) * plane + (image * rows + row * stride_h) * columns + column * stride_w
-    window = inputs + flat.rows(corner, corner.shape) * 4
-    filters, slots = open_panel(filters, (panel * quads + first) * taps, lane)
-    input_step, filter_step = plane.to(INDEX) * 4, taps.to(INDEX) * PANEL_STEP
+    x_row, x_column = row * stride_h, column * stride_w
+    if top is not None:
+        x_row, x_column = x_row - top, x_column - left
+    corner = image * maps_n + x_row * maps_h + x_column * maps_w
+    filters, slots = open_filters(
+        filters, filters_g, filters_kept, FILTERS_C, group, panel, lane, channel, channels
+    )
+    first = split * run
     steps = tl.minimum(run, quads - first).to(tl.int32)
 
     sums = tl.full((TILE, TILE, THREADS), 0, tl.float32)
     for i in range(kernel_h):
         for j in range(kernel_w):
-            x_at = window + (tl.cast(i, INDEX) * dilation_h * columns + tl.cast(j, INDEX) * dilation_w) * 4
-            x_at += tl.arange(0, 4)[None, :]
-            w_at = filters + tl.cast(i * kernel_w + j, INDEX) * PANEL_STEP
+            down, right = tl.cast(i, INDEX) * dilation_h, tl.cast(j, INDEX) * dilation_w
+            inside = None if top is None else within(x_row + down, x_column + right, rows, columns)
+            x_at = group * maps_g + first * maps_quad + down * maps_h + right * maps_w
+            w_at = first * filters_quad + tl.cast(i, INDEX) * filters_h + tl.cast(j, INDEX) * filters_w
             for _ in range(steps):
-                x = tl.reshape(tl.load(x_at), (TILE, 1, THREADS, 4))
-                terms = tl.abs(x - tl.reshape(tl.load(w_at + slots), (1, TILE, THREADS, 4)))
-                even, odd = tl.split(tl.reshape(terms, (TILE, TILE, THREADS, 2, 2)))
-                low, high = tl.split(even + odd)
-                sums += low + high
-                x_at += input_step
-                w_at += filter_step
+                x, w = read(maps, x_at, corner, maps_c, inside), read(filters, w_at, slots, FILTERS_C, None)
+                low = tl.abs(x[0] - w[0]) + tl.abs(x[1] - w[1])
+                sums += low + (tl.abs(x[2] - w[2]) + tl.abs(x[3] - w[3]))
+                x_at += maps_quad
+                w_at += filters_quad
 
     sums = -sums
     if bias is not None:
@@ -93,30 +89,28 @@ def _forward(
 
 
 def forward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, after: Epilogue, out: Tensor
+    queue: Queue, input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv, after: Epilogue, out: Tensor
 ) -> None:
     input, conv = without_skipped_pixels(input, conv)
     quads, size = ceil_div(conv.group_in, plan.QUAD), conv.reach
-    fused = after.scale is not None
     residuals = () if after.residual is None else (after.residual,)
     for x, y, *residual in batch_passes(conv.groups * quads * math.prod(size), input, out, *residuals):
         after = after._replace(residual=residual[0]) if residual else after
         pixels = len(x) * math.prod(conv.out_size)
         tiling = plan.tiling(
-            pixels, conv.group_out, conv.groups, quads, plan.QUAD * conv.taps, multiprocessors(out.device)
+            pixels, conv.group_out, conv.groups, quads, plan.QUAD * conv.taps, queue.processors
         )
-        inputs = pack.pixels(x, conv.groups, quads, conv.padding, size, with_sums=False)
-        filters = pack.filters(weight, conv, tiling, quads, transposed=False, scale=False)
+        maps, filters, _ = operands(queue, x, weight, conv, tiling, quads, conv.padding, size)
         parts = new_parts(y, tiling)
-        _forward[(tiling.splits * conv.groups * tiling.pixel_tiles * tiling.channel_tiles,)](
-            inputs, filters, bias, *after[:3], y, inputs if parts is y and fused else parts,
+        queue.add(
+            _forward, tiling.splits * conv.groups * tiling.pixel_tiles * tiling.channel_tiles,
+            *maps, *filters, bias, *after[:3], y, y if after.scale is None and not len(parts) else parts,
             y.numel(), *y.stride(),
-            conv.groups, conv.group_out, quads, pixels, *conv.out_size, *size, len(x) * math.prod(size),
+            conv.groups, conv.group_out, quads, pixels, *conv.out_size,
             *conv.kernel, *conv.stride, *conv.dilation,
-            *tiling[:3], tiling.steps, int(y.stride(1) == 1),
-            after.activation, index_type(inputs.numel(), filters.numel(), parts.numel()),
+            *tiling[:3], tiling.steps, int(y.stride(1) == 1), after.activation,
+            index_type(maps.extent(conv), filters.tensor.numel(), tiling.splits * y.numel()),
+            maxnreg=plan.REGISTERS,
         )  # fmt: skip
-        if fused and parts is not y:
-            epilogue.gather(parts, after, y)
-        else:
-            add_parts(parts, y)
+        if len(parts):
+            epilogue.gather(queue, parts, after, y)

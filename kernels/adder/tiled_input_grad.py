@@ -12,11 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import flat
-from ..launch import ceil_div, index_type, kernel, multiprocessors
-from . import pack, plan
-from .pack import PANEL_STEP, TILE, half_toward_negative
+from ..launch import Queue, ceil_div, index_type, kernel
+from . import epilogue, plan
+from .operands import open_filters, operands, read, within
+from .pack import TILE, half_toward_negative
 from .plan import Conv
-from .tile import THREADS, add_parts, batch_passes, locate, new_parts, open_panel, unravel
+from .tile import THREADS, batch_passes, locate, new_parts, unravel
 
 BLOCK_QUADS = tl.constexpr(plan.BLOCK // plan.QUAD)
 # Rounding x moves n terms by up to 6e-8·sqrt(n) of the norm of their g, which is 7e-7 at n = 144.
@@ -38,12 +39,14 @@ def _step_back(quotient, rest, step, divisor):
     return quotient - step // divisor - (rest < 0).to(tl.int32), tl.where(rest < 0, rest + divisor, rest)
 
 
-@kernel("grads", "filters")
+@kernel("maps", "filters")
 def _input_grad(
-    grads, filters, input, weight, out, parts,
+    maps, maps_g, maps_n, maps_quad, maps_h, maps_w, maps_c, top, left, rows, columns,
+    filters, filters_g, filters_kept, filters_quad, filters_h, filters_w, FILTERS_C: tl.constexpr, sums_start,
+    input, weight, out, parts,
     out_split, input_n, input_c, input_h, input_w, weight_g, weight_c,
     groups, channels, blocks, pixels, height, width, phases_h, phases_w, phase_rows, phase_columns,
-    rows, columns, plane, sums_start, origin_h, origin_w,
+    origin_h, origin_w,
     kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w,
     channel_lanes, pixel_tiles, channel_tiles, run, channels_last, zero,
     SIGN: tl.constexpr, INDEX: tl.constexpr,
@@ -64,7 +67,9 @@ def _input_grad(
         tl.minimum(a * stride_h + phase_h, height - 1),
         tl.minimum(b * stride_w + phase_w, width - 1),
     )
-    grads += flat.rows((image * rows + a) * columns + b, pixel.shape) * 4
+    if top is not None:
+        a, b = a - top, b - left
+    corner = image * maps_n + a * maps_h + b * maps_w
     clamped = tl.minimum(channel, channels - 1)
     input += group * channels * input_c
     weight += group * weight_g
@@ -72,12 +77,16 @@ def _input_grad(
         tl.float32
     )
     if not SIGN:
-        x = _on_grid(x * half_toward_negative(flat.load(weight + clamped * weight_c)))
+        scale = half_toward_negative(flat.load(weight + clamped * weight_c))
+        x = _on_grid(x * scale)
 
+    filters, slots = open_filters(
+        filters, filters_g, filters_kept, FILTERS_C, group, panel, lane, channel, channels
+    )
+    # As constants, these become the offsets of the unrolled loads.
+    grad_step = 1 if sums_start is None and maps_c is None else maps_quad
+    filter_step = filters_quad if FILTERS_C is None else 4 * FILTERS_C
     first, taps = split * run, kernel_h * kernel_w
-    window = grads + tl.arange(0, 4)[None, :]
-    filters, slots = open_panel(filters, (panel * blocks + first) * BLOCK_QUADS * taps, lane)
-    grad_step, filter_step = plane.to(INDEX) * 4, taps.to(INDEX) * PANEL_STEP
     steps = tl.minimum(run, blocks - first).to(tl.int32)
 
     sums = tl.full((TILE, TILE, THREADS), 0, tl.float32)
@@ -87,25 +96,36 @@ def _input_grad(
     for i in range(kernel_h):
         right, right_rest = (phase_w + origin_w) // stride_w, (phase_w + origin_w) % stride_w
         for j in range(kernel_w):
-            shift, block = (down * columns + right) * 4, group * blocks + first
-            g_at = block * BLOCK_QUADS * grad_step + shift
-            w_at = filters + tl.cast(i * kernel_w + j, INDEX) * PANEL_STEP
+            inside = None if top is None else within(a + down, b + right, rows, columns)
+            shift, block = down * maps_h + right * maps_w, group * blocks + first
+            g_at = group * maps_g + first * BLOCK_QUADS * maps_quad + shift
+            w_at = first * BLOCK_QUADS * filters_quad
+            w_at += tl.cast(i, INDEX) * filters_h + tl.cast(j, INDEX) * filters_w
             for _ in range(tl.where((down_rest | right_rest) == 0, steps, 0)):
-                for _quad in tl.static_range(BLOCK_QUADS):
-                    level = tl.reshape(tl.load(w_at + slots), (1, TILE, THREADS, 4)) - x[:, :, :, None]
-                    if SIGN:
-                        level = level * STEEP + 0.5
-                    g = tl.reshape(tl.load(window + g_at), (TILE, 1, THREADS, 4))
-                    terms = g * tl.clamp(level, 0.0, 1.0)
-                    even, odd = tl.split(tl.reshape(terms, (TILE, TILE, THREADS, 2, 2)))
-                    t0, t2 = tl.split(even)
-                    t1, t3 = tl.split(odd)
-                    sums = sums + t0 + t1 + t2 + t3
+                for quad in tl.static_range(BLOCK_QUADS):
+                    w, g = (
+                        read(filters, w_at, slots, FILTERS_C, None),
+                        read(maps, g_at, corner, maps_c, inside),
+                    )
+                    for k in tl.static_range(4):
+                        if SIGN:
+                            level = (w[k] - x) * STEEP + 0.5
+                        elif filters_kept is None:  # packed as 1/2 ± w/2
+                            level = w[k] - x
+                        else:
+                            level = (w[k] * scale + 0.5) - x
+                        sums += g[k] * tl.clamp(level, 0.0, 1.0)
+                    if sums_start is None:
+                        if quad == 0:
+                            block_sum = (g[0] + g[1]) + (g[2] + g[3])
+                        else:
+                            block_sum += (g[0] + g[1]) + (g[2] + g[3])
                     g_at += grad_step
                     w_at += filter_step
+                if sums_start is not None:
+                    sum_at = sums_start + ((block >> 2) * maps_quad + shift) * 4 + (block & 3)
+                    block_sum = flat.load(maps + sum_at + corner * 4)
                 # Left to the end, the offset of 1/2 would swamp small differences.
-                block_sum = tl.load(grads + (sums_start + (block >> 2) * grad_step + (block & 3) + shift))
-                block_sum = tl.reshape(block_sum, (TILE, 1, THREADS))
                 sums -= 0.5 * block_sum
                 total += block_sum
                 block += 1
@@ -143,28 +163,33 @@ def _input_grad(
         flat.store(out + pixel_at + clamped * input_c, sums, exists)
 
 
-def input_grad(grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bool, out: Tensor) -> None:
+def input_grad(
+    queue: Queue, grad: Tensor, input: Tensor, weight: Tensor, conv: Conv, sign: bool, out: Tensor
+) -> None:
     axes = zip(conv.size, conv.kernel, conv.stride, conv.padding, conv.dilation, strict=True)
     phases, phase_size, corner, origin, size = zip(*(_phase_axis(*axis) for axis in axes), strict=True)
     blocks = ceil_div(conv.group_out, plan.BLOCK)
     quads, copies = blocks * BLOCK_QUADS.value, conv.groups * math.prod(phases)
     step_terms = plan.BLOCK * ceil_div(conv.taps, math.prod(phases))
     for g, x, dx in batch_passes(conv.groups * quads * math.prod(size), grad, input, out):
-        pixels, plane = len(x) * math.prod(phase_size), len(x) * math.prod(size)
-        tiling = plan.tiling(pixels, conv.group_in, copies, blocks, step_terms, multiprocessors(out.device))
-        grads = pack.pixels(g, conv.groups, quads, corner, size, with_sums=True)
-        filters = pack.filters(weight, conv, tiling, quads, transposed=True, scale=not sign)
+        pixels = len(x) * math.prod(phase_size)
+        tiling = plan.tiling(pixels, conv.group_in, copies, blocks, step_terms, queue.processors)
+        maps, filters, sums_start = operands(
+            queue, g, weight, conv, tiling, quads, corner, size, backward=True, scale=not sign
+        )
         parts = new_parts(dx, tiling)
-        _input_grad[(tiling.splits * copies * tiling.pixel_tiles * tiling.channel_tiles,)](
-            grads, filters, x, weight, dx, grads if parts is dx else parts,
+        extents = maps.extent(conv), filters.tensor.numel(), tiling.splits * dx.numel(), conv.max_coordinate
+        queue.add(
+            _input_grad, tiling.splits * copies * tiling.pixel_tiles * tiling.channel_tiles,
+            *maps, *filters, sums_start, x, weight, dx, parts,
             dx.numel(), *x.stride(), conv.group_out * weight.stride(0), weight.stride(1),
-            conv.groups, conv.group_in, blocks, pixels, *conv.size, *phases, *phase_size,
-            *size, plane, conv.groups * quads * plane * plan.QUAD, *origin,
+            conv.groups, conv.group_in, blocks, pixels, *conv.size, *phases, *phase_size, *origin,
             *conv.kernel, *conv.stride, *conv.dilation,
-            *tiling[:3], tiling.steps, int(x.stride(1) == 1), 0,
-            sign, index_type(grads.numel(), filters.numel(), parts.numel(), conv.max_coordinate),
+            *tiling[:3], tiling.steps, int(x.stride(1) == 1), 0, sign, index_type(*extents),
+            maxnreg=plan.REGISTERS,
         )  # fmt: skip
-        add_parts(parts, dx)
+        if len(parts):
+            epilogue.gather(queue, parts, epilogue.Epilogue(), dx)
 
 
 def _phase_axis(size: int, kernel: int, stride: int, padding: int, dilation: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The Ghost operator, and gates. Each entry point fills `out`, on the current device and stream."""
+"""The Ghost operator, and gates. Each entry point fills `out`, on its device's current stream."""
 
 from .gate import gate
 from .passes import backward, forward

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import activation
-from ..launch import index_type, kernel
+from ..launch import Queue, call, index_type, kernel
 from . import walk, window
 
 ROWS = tl.constexpr(walk.rows_at_once(1))
@@ -17,7 +17,7 @@ def _gate(
     ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
-    part, channel, live, team = walk.place(channels, lanes, slots, channels_last, INDEX)
+    part, channel, live, team = walk.place(tl.program_id(0).to(INDEX), channels, lanes, slots, channels_last)
     x_n, x_c, x_h, x_w = walk.strides(channels, height, width, channels_last, INDEX)
     l_n, l_c, l_h, l_w = walk.strides(channels, small_height, small_width, channels_last, INDEX)
     bands = (height - 1) // run + 1
@@ -39,10 +39,15 @@ def _gate(
 
 def gate(input: Tensor, logits: Tensor, name: str, channels_last: bool, out: Tensor) -> None:
     """`name` is the activation whose gate this is. All three tensors have one layout."""
+    call(_fill, (input, logits, out), name, channels_last)
+
+
+def _fill(queue: Queue, input: Tensor, logits: Tensor, out: Tensor, name: str, channels_last: bool) -> None:
     batch, _, height, width = input.shape
     small = logits.shape[2:]
-    plan = walk.plan(input.shape, channels_last, ROWS.value, 0, input.device)
-    _gate[plan.grid](
+    plan = walk.plan(input.shape, channels_last, ROWS.value, 0, queue.processors)
+    queue.add(
+        _gate, plan.programs,
         input, logits, out, batch, height, width, *small, small[0] / height, small[1] / width, *plan,
         name, index_type(input.numel(), logits.numel()),
         num_warps=walk.WARPS,

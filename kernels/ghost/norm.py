@@ -1,9 +1,7 @@
 """A norm as kernels take it. Which of its tensors exist is a run-time argument, so all share a binary."""
 
-import functools
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,13 +13,8 @@ NO_NORM: Norm = None, None, None, None, 0.0, False
 WEIGHT, BIAS, STATISTICS, BATCH = (tl.constexpr(1 << bit) for bit in range(4))
 
 
-@functools.cache
-def absent(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Stands for a tensor that a kernel will not touch, beside maps of `dtype`."""
-    return torch.empty(0, dtype=torch.promote_types(dtype, torch.float32), device=device)
-
-
 def arguments(norm: Norm, nothing: Tensor) -> tuple[Any, ...]:
+    """`nothing` stands for a tensor that a kernel will not touch."""
     weight, bias, mean, var, eps, batch = norm
     flags = (weight is not None) | (bias is not None) << 1 | (mean is not None) << 2 | batch << 3
     return *[nothing if each is None else each for each in (weight, bias, mean, var)], float(eps), flags

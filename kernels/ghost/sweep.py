@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ..activation import activate, chain
 from ..launch import kernel
-from . import norm, sums, walk, window
+from . import norm, running, sums, walk, window
 from .walk import THREADS
 
 MOMENTS, OUTPUT, SUMS, GRADIENT = (tl.constexpr(index) for index in range(4))
@@ -28,19 +28,47 @@ def sweep(
     weight2, bias2, mean2, var2, eps2: tl.float64, flags2,
     whose, pending_parts, batch, height, width, multiplier, wide,
     channels, lanes, slots, parts, run, channels_last,
+    extra, running_mean, running_var, batches, scratch, momentum, samples, pixel_step, noise, drift,
     PASS: tl.constexpr, KERNEL_H: tl.constexpr, KERNEL_W: tl.constexpr, STRIDE: tl.constexpr,
     KEEP: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """`other` is the residual or the output's gradient, of `wide` channels. This pass's sums go to `left`.
 
     Those of the pass before come from `pending`, and their totals also go to `result_a` and `result_b`.
+    The first `extra` programs serve running statistics, as running.py describes.
     """
     dtype: tl.constexpr = pending.dtype.element_ty
     TAPS: tl.constexpr = KERNEL_H * KERNEL_W
     NEW: tl.constexpr = 1 if KERNEL_H == 1 else STRIDE  # rows that enter the window with each output
     OLD: tl.constexpr = KERNEL_H - NEW
 
-    part, channel, live, team = walk.place(channels, lanes, slots, channels_last, INDEX)
+    out_height, out_width = (height - 1) // STRIDE + 1, (width - 1) // STRIDE + 1
+    count = batch.to(dtype) * out_height.to(dtype) * out_width.to(dtype)
+    program = tl.program_id(0).to(INDEX)
+    if scratch is not None:  # noqa: SIM102
+        if program < extra:
+            if running_mean is None:
+                running.sample(
+                    program,
+                    input,
+                    scratch,
+                    samples,
+                    pixel_step,
+                    channels,
+                    height,
+                    width,
+                    channels_last,
+                    INDEX,
+                )
+            else:
+                running.update(
+                    program, extra, pending, pending_parts,
+                    tl.where(whose == FIRST, channels // multiplier, channels), count,
+                    running_mean, running_var, batches, scratch, momentum, samples, noise, drift,
+                )  # fmt: skip
+            return
+
+    part, channel, live, team = walk.place(program - extra, channels, lanes, slots, channels_last)
     leader = live & (team[0] == 0)
     source, sources = channel // multiplier, channels // multiplier
     zero = tl.full((THREADS,), 0, dtype)
@@ -73,7 +101,6 @@ def sweep(
         mean, var = tl.where(fresh, a, mean), tl.where(fresh, b, var)
         inverse, scale, shift = norm.factors(weight2, bias2, var, eps2, flags2, channel)
 
-    out_height, out_width = (height - 1) // STRIDE + 1, (width - 1) // STRIDE + 1
     x_n, x_c, x_h, x_w = walk.strides(sources, height, width, channels_last, INDEX)
     o_n, o_c, o_h, o_w = walk.strides(wide, out_height, out_width, channels_last, INDEX)
     position = channel + sources if KEEP else channel
@@ -81,7 +108,6 @@ def sweep(
     position = tl.minimum(position, wide - 1)
     if PASS == GRADIENT:
         z_n, z_c, z_h, z_w = walk.strides(channels, out_height, out_width, channels_last, INDEX)
-        count = batch.to(dtype) * out_height.to(dtype) * out_width.to(dtype)
         slope, level = a * inverse / count, b / count
 
     totals = ()

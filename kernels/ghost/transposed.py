@@ -42,7 +42,7 @@ def transposed(
     ABOVE: tl.constexpr = PAD // STRIDE  # rows of dz before that of the first output
     COLUMNS: tl.constexpr = (KERNEL_W - 1) // STRIDE + 1
 
-    part, channel, live, team = walk.place(channels, lanes, slots, channels_last, INDEX)
+    part, channel, live, team = walk.place(tl.program_id(0).to(INDEX), channels, lanes, slots, channels_last)
     leader = live & (team[0] == 0)
     weights = multiplier.to(INDEX) * TAPS
     for index in range(part, weights, parts):

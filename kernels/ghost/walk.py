@@ -5,14 +5,12 @@ channels by `slots` strips, with whichever lies innermost in memory along its th
 take turns at those channels' strips. All tensors have one axis, the threads, so Triton has no layout to pick.
 """
 
-import functools
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from ..launch import ceil_div, multiprocessors
+from ..launch import ceil_div
 
 WARPS = 8
 THREADS = tl.constexpr(32 * WARPS)
@@ -36,8 +34,8 @@ class Walk(NamedTuple):
     channels_last: int
 
     @property
-    def grid(self) -> tuple[int]:
-        return (ceil_div(self.channels, self.lanes) * self.parts,)
+    def programs(self) -> int:
+        return ceil_div(self.channels, self.lanes) * self.parts
 
 
 def rows_at_once(taps: int) -> int:
@@ -50,14 +48,14 @@ def resident(taps: int, weight_grad: bool) -> int:
     return 4 if taps == 1 else 3 if taps <= 9 and not weight_grad else 2
 
 
-@functools.lru_cache(maxsize=4096)
-def plan(shape: tuple[int, ...], channels_last: bool, rows: int, wave: int, device: torch.device) -> Walk:
+def plan(
+    shape: tuple[int, ...], channels_last: bool, rows: int, wave: int, processors: int, spare: int = 0
+) -> Walk:
     """The longest strips that still fill the GPU, in multiples of `rows`. Every part gets some.
 
-    A pass with sums gives its `resident` programs as `wave`, and any other 0.
+    A pass with sums gives its `resident` programs as `wave`, and any other 0. `spare` places stay free.
     """
     batch, channels, height, width = shape
-    processors = multiprocessors(device)
     bands = max(
         ceil_div(height, MAX_RUN), ceil_div(processors * FULL * THREADS.value, batch * channels * width)
     )
@@ -70,13 +68,13 @@ def plan(shape: tuple[int, ...], channels_last: bool, rows: int, wave: int, devi
     else:
         slots = min(strips, THREADS.value)
         lanes = min(channels, THREADS.value // slots)
-    most = max(1, processors * (wave or PROGRAMS) // ceil_div(channels, lanes))
+    most = max(1, (processors * (wave or PROGRAMS) - spare) // ceil_div(channels, lanes))
     turns = ceil_div(strips, slots * most)
     return Walk(channels, lanes, slots, ceil_div(strips, slots * turns), run, int(channels_last))
 
 
 @triton.jit
-def place(channels, lanes, slots, channels_last, INDEX: tl.constexpr):
+def place(program, channels, lanes, slots, channels_last):
     """The program's part, each thread's channel, whether it has one, and the team that shares that channel.
 
     A team is the thread's slot, the number of slots, and the distance between their threads.
@@ -86,7 +84,6 @@ def place(channels, lanes, slots, channels_last, INDEX: tl.constexpr):
     inner = tl.where(last, lanes, slots)
     slow = thread // inner
     fast = thread - slow * inner
-    program = tl.program_id(0).to(INDEX)
     blocks = (channels - 1) // lanes + 1
     channel = program % blocks * lanes + tl.where(last, fast, slow)
     live = (thread < lanes * slots) & (channel < channels)

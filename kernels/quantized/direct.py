@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import flat
 from ..adder.direct import ROWS, THREADS, locate, thread_grid
 from ..adder.plan import Conv
-from ..launch import index_type, kernel
+from ..launch import Queue, index_type, kernel
 from . import terms
 
 
@@ -41,12 +41,14 @@ def _direct(
     terms.finish(sums, grid, bias, scale, shift, residual, out, channel, at, exists, ACTIVATION)
 
 
-def forward(input: Tensor, weight: Tensor, conv: Conv, finish: terms.Finish, out: Tensor) -> None:
+def forward(
+    queue: Queue, input: Tensor, weight: Tensor, conv: Conv, finish: terms.Finish, out: Tensor
+) -> None:
     if conv.is_one_row:
         conv, input, weight, out = conv.transposed(), input.mT, weight.mT, out.mT
     programs, order = thread_grid(out, conv.out_size[0])
-    _direct[programs](
-        input, weight, finish.grid, *finish.affine, finish.residual, out,
+    queue.add(
+        _direct, programs, input, weight, finish.grid, *finish.affine, finish.residual, out,
         *input.stride(), *weight.stride(), *out.stride(),
         conv.group_in, conv.group_out, *order, *conv.size, *conv.out_size,
         *conv.stride, *conv.padding, *conv.dilation, *conv.kernel, finish.activation,

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from .. import flat
 from ..adder import pack, plan
-from ..adder.pack import PANEL_STEP, TILE
+from ..adder.operands import by_group, open_filters, packed_filters, read
+from ..adder.pack import TILE
 from ..adder.plan import Conv
-from ..adder.tile import THREADS, batch_passes, locate, open_panel, unravel, without_skipped_pixels
-from ..launch import ceil_div, index_type, kernel, multiprocessors, round_up, span
+from ..adder.tile import THREADS, batch_passes, locate, unravel, without_skipped_pixels
+from ..launch import Queue, ceil_div, index_type, kernel, round_up, span
 from . import terms
 
 _STEP_CHANNELS = 16
@@ -58,7 +59,8 @@ def _round(
 
 @kernel("words", "filters")
 def _tiled(
-    words, filters, parts, grid, bias, scale, shift, residual, out,
+    words, filters, filters_g, filters_kept, filters_quad, filters_h, filters_w, FILTERS_C: tl.constexpr,
+    parts, grid, bias, scale, shift, residual, out,
     out_size, out_n, out_c, out_h, out_w,
     groups, channels, steps, pixels, plane, height, width, rows, columns,
     kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w,
@@ -67,33 +69,27 @@ def _tiled(
 ):  # fmt: skip
     """The tile is placed again after the main loop; `zero` keeps the first placement from being held."""
     program = tl.program_id(0).to(INDEX)
-    product, pixel, _channel, panel, lane = locate(
+    product, pixel, channel, panel, lane = locate(
         program, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
     )
     group, first = product % groups, product // groups * run
     image, row, column = unravel(pixel, pixels, height, width)
     corner = (group * steps + first) * plane + (image * rows + row * stride_h) * columns + column * stride_w
-    words += flat.rows(corner, corner.shape) * 4
-    taps = (kernel_h * kernel_w).to(INDEX)
-    filters, slots = open_panel(filters, (panel * steps + first) * taps, lane)
+    filters, slots = open_filters(
+        filters, filters_g, filters_kept, FILTERS_C, group, panel, lane, channel, channels
+    )
 
     sums = tl.full((TILE, TILE, THREADS), 0, tl.int32)
     for i in range(kernel_h):
         for j in range(kernel_w):
-            tap = tl.cast(i, INDEX) * dilation_h * columns + tl.cast(j, INDEX) * dilation_w
-            x_at, w_at = words + tap * 4 + tl.arange(0, 4)[None, :], filters
+            x_at = tl.cast(i, INDEX) * dilation_h * columns + tl.cast(j, INDEX) * dilation_w
+            w_at = first * filters_quad + tl.cast(i, INDEX) * filters_h + tl.cast(j, INDEX) * filters_w
             for _ in range(tl.minimum(run, steps - first).to(tl.int32)):
-                x_even, x_odd = tl.split(tl.reshape(tl.load(x_at), (TILE, 1, THREADS, 2, 2)))
-                w_even, w_odd = tl.split(tl.reshape(tl.load(w_at + slots), (1, TILE, THREADS, 2, 2)))
-                x0, x2 = tl.split(x_even)
-                x1, x3 = tl.split(x_odd)
-                w0, w2 = tl.split(w_even)
-                w1, w3 = tl.split(w_odd)
-                sums = terms.add_distances(terms.add_distances(sums, x0, w0), x1, w1)
-                sums = terms.add_distances(terms.add_distances(sums, x2, w2), x3, w3)
-                x_at += plane.to(INDEX) * 4
-                w_at += taps * PANEL_STEP
-            filters += PANEL_STEP
+                x, w = read(words, x_at, corner, None, None), read(filters, w_at, slots, FILTERS_C, None)
+                for k in tl.static_range(4):
+                    sums = terms.add_distances(sums, x[k], w[k])
+                x_at += plane
+                w_at += filters_quad
 
     _product, pixel, channel, _own_panel, _lane = locate(
         program + zero, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
@@ -122,7 +118,7 @@ def _add_parts(
     terms.finish(sums, grid, bias, scale, shift, residual, out, channel, at, at < size, ACTIVATION)
 
 
-def forward(input: Tensor, taps: Tensor, conv: Conv, finish: terms.Finish, out: Tensor) -> None:
+def forward(queue: Queue, input: Tensor, taps: Tensor, conv: Conv, finish: terms.Finish, out: Tensor) -> None:
     """`taps` is the weight as contiguous (out_channels, kH, kW, channels), zero-padded to whole words."""
     input, conv = without_skipped_pixels(input, conv)
     weight = taps.view(-1).view(torch.int32).view(*taps.shape[:3], -1).permute(0, 3, 1, 2)
@@ -131,26 +127,27 @@ def forward(input: Tensor, taps: Tensor, conv: Conv, finish: terms.Finish, out: 
     for x, y, *residual in batch_passes(conv.groups * steps * math.prod(size), *maps):
         pixels, plane = len(x) * math.prod(conv.out_size), len(x) * math.prod(size)
         words = weight.new_empty(conv.groups * steps * plane * 4)
-        _round[(conv.groups * steps * ceil_div(plane, _PIXELS.value),)](
-            x, finish.grid, words, *x.stride(),
+        queue.add(
+            _round, conv.groups * steps * ceil_div(plane, _PIXELS.value), x, finish.grid, words, *x.stride(),
             conv.group_in, steps, *x.shape[2:], *conv.padding, *size, plane,
             index_type(span(x), words.numel()),
         )  # fmt: skip
         # A word takes as long as a float32 term: one instruction at half the rate.
-        tiling = plan.tiling(
-            pixels, conv.group_out, conv.groups, steps, 4 * conv.taps, multiprocessors(y.device)
-        )
-        filters = pack.filters(weight, conv._replace(group_in=weight.shape[1]), tiling, steps, False, False)
+        tiling = plan.tiling(pixels, conv.group_out, conv.groups, steps, 4 * conv.taps, queue.processors)
+        filters = pack.filters(by_group(weight, conv.groups), tiling, steps, scale=False)
+        pack.fill(queue, filters)
         parts = words if tiling.splits == 1 else words.new_empty(tiling.splits * y.numel())
         after = finish.grid, *finish.affine, residual[0] if residual else None, y
-        index = index_type(words.numel(), filters.numel(), tiling.splits * y.numel())
-        _tiled[(tiling.splits * conv.groups * tiling.pixel_tiles * tiling.channel_tiles,)](
-            words, filters, parts, *after, y.numel(), *y.stride(),
+        index = index_type(words.numel(), filters.extent, tiling.splits * y.numel())
+        queue.add(
+            _tiled, tiling.splits * conv.groups * tiling.pixel_tiles * tiling.channel_tiles,
+            words, *packed_filters(filters.packed, conv, steps), parts, *after, y.numel(), *y.stride(),
             conv.groups, conv.group_out, steps, pixels, plane, *conv.out_size, *size,
             *conv.kernel, *conv.stride, *conv.dilation, *tiling[:3], tiling.steps, int(y.stride(1) == 1), 0,
             finish.activation, index,
         )  # fmt: skip
         if tiling.splits > 1:
-            _add_parts[(ceil_div(y.numel(), _BLOCK.value),)](
-                parts, *after, tiling.splits, y.numel(), y.shape[1], y.stride(1), finish.activation, index
-            )
+            queue.add(
+                _add_parts, ceil_div(y.numel(), _BLOCK.value),
+                parts, *after, tiling.splits, y.numel(), y.shape[1], y.stride(1), finish.activation, index,
+            )  # fmt: skip

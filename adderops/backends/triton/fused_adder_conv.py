@@ -1,11 +1,13 @@
 """The fused adder layer: the forward kernels of adderops.kernels, with their epilogue."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from adderops.backends.interface import ConvGeometry
-from adderops.backends.triton.adder_conv import describe_conv
-from adderops.kernels import adder
+from adderops.backends.interface import ConvGeometry, FusedLaunch, Strided
+from adderops.backends.triton.adder_conv import describe_conv, layouts_of, viewed
+from adderops.kernels import adder, launch
 
 
 def forward(
@@ -19,6 +21,37 @@ def forward(
     geometry: ConvGeometry,
     out: Tensor,
 ) -> None:
+    run = bind(
+        (weight, bias, scale, shift), layouts_of(input, weight, out), input.dtype, activation, geometry
+    )
+    run(input, residual, out)
+
+
+def bind(
+    state: Sequence[Tensor],
+    layouts: tuple[Strided, ...],
+    dtype: torch.dtype,
+    activation: str,
+    geometry: ConvGeometry,
+) -> FusedLaunch:
+    run = launch.bind(_fill, (layouts, activation, geometry), dtype)
+    return lambda input, residual, out: run(input, *state, residual, out)
+
+
+def _fill(
+    queue: launch.Queue,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    residual: Tensor | None,
+    out: Tensor,
+    layouts: tuple[Strided, ...],
+    activation: str,
+    geometry: ConvGeometry,
+) -> None:
+    input, weight, out = viewed((input, weight, out), layouts)
+    residual = None if residual is None else residual.as_strided(*layouts[2])
     epilogue = adder.Epilogue(scale, shift, residual, activation)
-    with torch.cuda.device_of(input):
-        adder.forward(input, weight, bias, describe_conv(input, weight, out, geometry), epilogue, out)
+    adder.forward(queue, input, weight, bias, describe_conv(input, weight, out, geometry), epilogue, out)

@@ -1,20 +1,9 @@
-"""The Ghost operator through adderops.kernels, on the input's device."""
-
-from typing import Any
+"""The Ghost operator, whose interface adderops.kernels has as it is."""
 
 import torch
-from torch import Tensor
 
 from adderops.kernels import ghost
 
-TRACKED = ()
+TRACKED = torch.float32, torch.float16, torch.bfloat16
 
-
-def forward(input: Tensor, *arguments: Any) -> None:
-    with torch.cuda.device_of(input):
-        ghost.forward(input, *arguments[:6])
-
-
-def backward(grad: Tensor, *arguments: Any) -> None:
-    with torch.cuda.device_of(grad):
-        ghost.backward(grad, *arguments)
+forward, backward = ghost.forward, ghost.backward

@@ -40,7 +40,7 @@ def run(program: Program, input: Tensor, dense: Tensor, fine: Tensor) -> Tensor:
     dense = dense.to(dtype)
     start = dense.storage_offset()
     values: dict[int | None, Tensor] = {0: input.contiguous(memory_format=layout)}
-    with torch.cuda.device_of(input), torch.autocast(device.type, enabled=False):
+    with torch.autocast(device.type, enabled=False):
         for index, step in enumerate(program.steps):
             x, other = values[step.source], values.get(step.other)
             if step.kind in ("mean", "halve"):

@@ -1,14 +1,14 @@
 """Quantized adder convolution through adderops.kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from adderops.backends.interface import ConvGeometry
 from adderops.backends.quantized_interface import padded_taps
 from adderops.backends.triton.adder_conv import describe_conv
-from adderops.kernels import quantized
+from adderops.kernels import launch, quantized
 
 
 def forward(
@@ -21,12 +21,20 @@ def forward(
     geometry: ConvGeometry,
     out: Tensor,
 ) -> None:
-    conv, finish = (
-        describe_conv(input, weight, out, geometry),
-        quantized.Finish(grid, tuple(affine or (None,) * 3), residual, activation),
+    conv = describe_conv(input, weight, out, geometry)
+    tiled = quantized.tiled.pays(conv)
+    tensors = (
+        input,
+        padded_taps(weight, 4) if tiled else weight,
+        grid,
+        residual,
+        out,
+        *(affine or (None,) * 3),
     )
-    with torch.cuda.device_of(input):
-        if quantized.tiled.pays(conv):
-            quantized.tiled.forward(input, padded_taps(weight, 4), conv, finish, out)
-        else:
-            quantized.direct.forward(input, weight, conv, finish, out)
+    launch.call(_fill, tensors, conv, tiled, activation)
+
+
+def _fill(queue: launch.Queue, input: Tensor, weight: Tensor, *arguments: Any) -> None:
+    grid, residual, out, *affine, conv, tiled, activation = arguments
+    path = quantized.tiled if tiled else quantized.direct
+    path.forward(queue, input, weight, conv, quantized.Finish(grid, tuple(affine), residual, activation), out)
