@@ -1,5 +1,6 @@
 """Who computes one pass of one layer."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -23,9 +24,10 @@ Operands = tuple[Tensor, Tensor, Tensor]  # the upstream gradient, the input and
 
 
 def our_backends(device: torch.device) -> dict[str, Context]:
-    """Each is named, so that a missing library fails. "ours" is the default of a whole install."""
-    names = {"ours": "cpu"} if device.type == "cpu" else {"ours": "cuda", "triton": "triton"}
-    return {name: functools.partial(adderops.use_backend, backend) for name, backend in names.items()}
+    """On a CPU the backend is named, so that a missing library fails and the reference is never timed."""
+    if device.type == "cpu":
+        return {"ours": functools.partial(adderops.use_backend, "cpu")}
+    return {"ours": contextlib.nullcontext, "triton": functools.partial(adderops.use_backend, "triton")}
 
 
 def laid_out(operands: Operands, layout: str) -> Operands:
