@@ -61,11 +61,11 @@ def stages(device: str, results: Path) -> dict[str, Stage]:
     workers = "-n", str(min(os.cpu_count() or 1, 14)), "--dist", "worksteal"  # each holds a CUDA context
     # The most valuable results come first.
     return {
-        "build": Stage(80, "build", [_build(device)]),
+        "build": Stage(100, "build", [_build(device)]),
         "realistic": Stage(80, "tests", [_pytest("-k", _REALISTIC, *workers)]),
         "compile": Stage(100, "bench", warming),
         **{name: Stage(seconds, "bench", [suite(name, only)]) for name, (seconds, only) in _SUITES.items()},
-        "tests": Stage(240, "tests", [_pytest("-k", f"not (2_to_the_31 or {_REALISTIC})", *workers)]),
+        "tests": Stage(220, "tests", [_pytest("-k", f"not (2_to_the_31 or {_REALISTIC})", *workers)]),
         # Alone, since the other tests' workers would leave these too little memory.
         "large": Stage(60, "tests", [_pytest("-k", "2_to_the_31", "-n", "1", "tests/test_gpu.py")]),
         "sanitizer": Stage(110, "sanitizer", _sanitized(device)),
@@ -77,6 +77,9 @@ def _build(device: str) -> list[str]:
     required = "ON" if device == "cuda" else "''"
     steps = (
         f"cmake -S csrc -B build/gpu -G Ninja -DADDEROPS_CUDA={required}",
+        # First, so that a build that runs out of time still leaves this library.
+        "cmake --build build/gpu --target adderops_cuda",
+        "cmake --install build/gpu --prefix adderops/lib --component cuda",
         "cmake --build build/gpu",
         "cmake --install build/gpu --prefix adderops/lib",
     )

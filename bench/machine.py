@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from adderops.commands.check import processor
 from bench.timing import sample
 
 _PACKAGES = ("adderops", "torch", "triton", "timm", "onnxruntime", "openvino")
@@ -18,7 +19,7 @@ _SIZES_PER_OCTAVE = 8  # a copy of half the size may fit a cache that the tensor
 
 def describe(device: torch.device) -> dict[str, str]:
     facts = {
-        "cpu": _processor(),
+        "cpu": processor(),
         "instruction set": torch.backends.cpu.get_cpu_capability(),
         "threads": str(torch.get_num_threads()),
     }
@@ -53,11 +54,3 @@ def _copy_rate(device: torch.device, footprint: int) -> float:
     target = source.clone()
     repeats = min(64, max(1, (1 << 26) // footprint))
     return footprint / min(sample(lambda: target.copy_(source), repeats, device) for _ in range(5))
-
-
-def _processor() -> str:
-    """Virtual machines often hide the model's name, so the numbers that identify the core follow it."""
-    lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
-    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
-    numbers = [f"{key} {fields[key]}" for key in ("cpu family", "model", "CPU part") if key in fields]
-    return f"{fields.get('model name', platform.machine())} ({', '.join(numbers)})"

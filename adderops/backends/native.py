@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import struct
+from array import array
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int64, c_void_p
 from pathlib import Path
@@ -15,8 +15,6 @@ from adderops.backends.interface import ConvGeometry, Strided
 
 DIRECTORY = Path(__file__).parents[1] / "lib"
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-
-_address = struct.Struct("P").pack
 
 
 class Runtime(ctypes.Structure):
@@ -95,8 +93,6 @@ class Library:
             symbol.restype = ctypes.c_char_p
             function = self._entries[entry] = symbol
         # As bytes, which take a fraction of the time to build that a ctypes array does.
-        addresses = b""
-        for tensor in tensors:
-            addresses += _address(0 if tensor is None else tensor.data_ptr())
+        addresses = array("L", [0 if each is None else each.data_ptr() for each in tensors]).tobytes()
         if error := function(byref(params), addresses, byref(runtime)):
             raise RuntimeError(f"{entry}: {error.decode()}")

@@ -6,6 +6,7 @@ On a GPU each call is replayed from a CUDA graph, so that small layers do not me
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -49,9 +50,10 @@ def _distinct_layers(network: str, size: int, batch: int) -> list[Layer]:
     found = []
 
     def note(layer: adderops.AdderConv2d, inputs: tuple[torch.Tensor, ...]) -> None:
-        pairs = inputs[0].shape[2:], layer.kernel_size, layer.stride, layer.padding, layer.dilation
+        pairs: Any = inputs[0].shape[2:], layer.kernel_size, layer.stride, layer.padding, layer.dilation
+        size, kernel, stride, padding, dilation = (tuple(pair) for pair in pairs)
         channels = layer.in_channels, layer.out_channels
-        found.append(Layer(network, *channels, *map(tuple, pairs), layer.groups, batch))  # type: ignore[arg-type]
+        found.append(Layer(network, *channels, size, kernel, stride, padding, dilation, layer.groups, batch))
 
     with torch.device("meta"):
         model = getattr(adderops.models, network)().eval()

@@ -36,5 +36,5 @@ add_custom_target(adderops_cuda ALL DEPENDS ${product}/libadderops_cuda.so)
 
 # Either file may be left from an earlier install.
 install(CODE [[file(REMOVE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/libadderops_cuda.so"
-                           "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/libadderops_cuda.txt")]])
-install(DIRECTORY ${product}/ DESTINATION . USE_SOURCE_PERMISSIONS)
+                           "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/libadderops_cuda.txt")]] COMPONENT cuda)
+install(DIRECTORY ${product}/ DESTINATION . USE_SOURCE_PERMISSIONS COMPONENT cuda)

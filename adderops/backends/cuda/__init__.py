@@ -71,11 +71,17 @@ def _workspace_bytes(entry: str, struct: type[ctypes.Structure], params: bytes, 
 
 
 def _call_on(index: int, entry: str, params: ctypes.Structure, tensors: Sequence[Tensor | None]) -> None:
-    # torch restores the previous device without creating a context on it, as cudaSetDevice would.
-    with torch.cuda.device(index):
-        # What Triton and Inductor call: torch.cuda.current_stream builds a Stream object each time.
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        library().call(entry, params, tensors, native.Runtime(None, 0, index, stream))
+    if index != torch.cuda.current_device():
+        # torch restores the previous device without creating a context on it, as cudaSetDevice would.
+        with torch.cuda.device(index):
+            return _call_on(index, entry, params, tensors)
+    # What Triton and Inductor call: torch.cuda.current_stream builds a Stream object each time.
+    return library().call(entry, params, tensors, _runtime(index, torch._C._cuda_getCurrentRawStream(index)))
+
+
+@functools.lru_cache(maxsize=256)
+def _runtime(index: int, stream: int) -> native.Runtime:
+    return native.Runtime(None, 0, index, stream)
 
 
 def _card(index: int) -> str:
