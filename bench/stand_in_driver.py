@@ -24,7 +24,7 @@ _Observer = ctypes.CFUNCTYPE(
 
 
 class Driver:
-    """Builds in `folder`, and makes the `triton` backend the process's choice."""
+    """Builds in `folder`, and makes the `triton` backend the default for CPU tensors."""
 
     def __init__(self, folder: Path) -> None:
         from triton.backends.nvidia.driver import CudaDriver
@@ -39,12 +39,11 @@ class Driver:
         (folder / "libcuda.so").symlink_to(library)
         self._library = ctypes.CDLL(str(library))
         # A cache of its own, since Triton would take the hollow kernels for the real ones.
-        os.environ.update(
-            TRITON_LIBCUDA_PATH=str(folder), TRITON_CACHE_DIR=str(folder / "cache"), ADDEROPS_BACKEND="triton"
-        )
+        os.environ.update(TRITON_LIBCUDA_PATH=str(folder), TRITON_CACHE_DIR=str(folder / "cache"))
         parse = triton.JITFunction.parse
         mock.patch.object(triton.JITFunction, "parse", lambda function: _hollow(parse(function))).start()
         mock.patch.object(backends.load("triton"), "refusal", return_value=None).start()
+        mock.patch.dict(backends._PREFERRED, cpu=("triton",)).start()
 
         driver = CudaDriver()
         driver.get_current_device = lambda: -1  # a CPU tensor's index

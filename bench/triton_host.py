@@ -67,7 +67,9 @@ def _idle_convolutions() -> Iterator[None]:
         return like(input, len(input), len(weight), *input.shape[2:])
 
     def backward(_grad: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-        return torch.empty_like(input) if rest[-1][0] else None, torch.empty_like(weight), None
+        of_input, _, of_bias = rest[-1]
+        bias = weight.new_empty(len(weight)) if of_bias else None
+        return torch.empty_like(input) if of_input else None, torch.empty_like(weight), bias
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("convolution", forward, "CPU")
@@ -123,7 +125,9 @@ def _seconds(layout: str) -> list[tuple[float, float]]:
     times = []
     with _idle_convolutions():
         if layout not in _worker:
-            _worker[layout] = Step(2, 8, layout)
+            # These maps fill one multiprocessor as the full batch does an H100, so the launches are the same.
+            with mock.patch("adderops.kernels.launch.NOMINAL_MULTIPROCESSORS", 1):
+                _worker[layout] = Step(2, 8, layout)
         step = _worker[layout]
         for _ in range(10):
             start = time.thread_time()

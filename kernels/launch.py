@@ -18,6 +18,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor, UntypedStorage
+from triton import knobs
 from triton.runtime import driver
 
 # Leaves room below 2^31 for the indices of a last, partly masked tile.
@@ -109,7 +110,9 @@ class _Plan:
         self._direct: list[tuple[Callable[..., None], Callable[..., Any]]] = []
 
     def run(self, tensors: Sequence[Any], addresses: list[Any]) -> None:
-        if not self._direct:
+        hook = knobs.runtime.launch_enter_hook
+        # Only the JIT calls the hooks of Triton's profiler.
+        if not self._direct or getattr(hook, "calls", hook):
             with torch.cuda.device_of(tensors[0]):
                 return self._run_through_jit(tensors)
         active, index = driver.active, self._index
@@ -118,12 +121,12 @@ class _Plan:
                 return self.run(tensors, addresses)
         # Torch's allocator keeps it from other streams, so it may be freed once the launches are queued.
         workspace = self._new_workspace() if self._workspace else None
-        addresses.append(0 if workspace is None else workspace.data_ptr())
-        addresses += [addresses[base] + offset for base, offset in self._offsets]
-        addresses += self._scalars
-        stream = active.get_current_stream(index)
+        addresses += 0 if workspace is None else workspace.data_ptr(), active.get_current_stream(index)
+        for base, offset in self._offsets:
+            addresses.append(addresses[base] + offset)
+        addresses += self._constants
         for launch, arguments in self._direct:
-            launch(*arguments(addresses), stream=stream)
+            launch(*arguments(addresses))
 
     def _new_workspace(self) -> Tensor:
         return torch.empty(self._workspace, dtype=torch.uint8, device=self._device)
@@ -138,22 +141,24 @@ class _Plan:
             self._go_direct(compiled, len(tensors))
 
     def _go_direct(self, compiled: Sequence[Any], bases: int) -> None:
-        """Each launch picks its arguments from one list: the bases' addresses, others', and the scalars."""
+        """A launch picks its arguments from one list: the bases, the stream, other addresses and constants."""
         views = [x[:2] for each in self._launches for x in each.arguments if type(x) is _View]
         offsets = list(dict.fromkeys(view for view in views if view[1]))
-        scalars: list[Any] = []
+        constants: list[Any] = []
 
         def position(argument: Any) -> int:
             if type(argument) is _View:
-                return bases + offsets.index(argument[:2]) if argument.offset else argument.base
-            scalars.append(argument)
-            return bases + len(offsets) + len(scalars) - 1
+                return bases + 1 + offsets.index(argument[:2]) if argument.offset else argument.base
+            constants.append(argument)
+            return bases + len(offsets) + len(constants)
 
-        direct = [
-            (binary[each.programs, 1, 1], operator.itemgetter(*map(position, each.arguments)))
-            for binary, each in zip(compiled, self._launches, strict=True)
-        ]
-        self._offsets, self._scalars = offsets, scalars
+        direct = []
+        for binary, (_, programs, arguments, _) in zip(compiled, self._launches, strict=True):
+            # As the JIT and Inductor call it. `binary[grid]` takes twice as long, to serve absent hooks.
+            rest = binary.function, binary.packed_metadata, None, None, None, *arguments
+            pick = operator.itemgetter(*map(position, (programs, 1, 1)), bases, *map(position, rest))
+            direct.append((binary.run, pick))
+        self._binaries, self._offsets, self._constants = compiled, offsets, constants  # a freed one unloads
         self._direct = direct  # last, since another thread may be running this plan
 
 

@@ -27,7 +27,8 @@ def input_grad(
 def weight_grad(
     grad: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, sign: bool, out: Tensor
 ) -> None:
-    if run := bind("weight_grad", layouts_of(input, weight, grad), input.dtype, geometry, sign):
+    if sign:
+        run = _bound("weight_grad", layouts_of(input, weight, grad), input.dtype, geometry, sign)
         run(input, weight, grad, out)
     else:
         convolution_weight_grad.weight_grad(centring, grad, input, weight, geometry, out)
