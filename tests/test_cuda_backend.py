@@ -207,7 +207,9 @@ def test_grid_beyond_the_limit_of_one_launch(emulator, case):
 @over("case", {"tiled": Case(3, 8, 8, (4, 4)), "direct": Case(9, 4, 4, (4, 4), groups=4)})
 def test_offsets_beyond_32_bits(emulator, monkeypatch, case):
     call = emulator.call
-    monkeypatch.setattr(emulator, "call", lambda entry, *arguments: call(f"far_{entry}", *arguments))
+    monkeypatch.setattr(
+        emulator, "call", lambda entry, *arguments: call("far_" * ("_conv_" in entry) + entry, *arguments)
+    )
     for layout, sign in itertools.product(LAYOUTS.values(), (False, True)):
         check(case, "cpu", *in_layout(layout, case.tensors()), sign=sign)
 

@@ -47,13 +47,14 @@ template <Pass P, class T> struct Place {
     return {flat, h, w};
   }
 
-  // The address of a pixel's first channel in the result, or in the input beside it, and whether it exists.
-  ADDEROPS_INLINE bool locate(const View &view, int index, Address &address) const {
+  // Of a pixel's first channel, as `Tile::Shared::offsets` holds it.
+  ADDEROPS_INLINE int64_t offset(int index) const {
     const Pixel p = pixel(index);
     const int h = row_phase + p.row * int(row.result_step),
               w = column_phase + p.column * int(column.result_step);
-    address = view.at(p.sample, group * g.result_channels + first_channel, h, w);
-    return p.sample < g.batch && h < int(g.rows.result_size) && w < int(g.columns.result_size);
+    const bool exists = p.sample < g.batch && h < int(g.rows.result_size) && w < int(g.columns.result_size);
+    const Address at = g.result.at(p.sample, group * g.result_channels + first_channel, h, w);
+    return exists ? int64_t(at - g.result.data) : -1;
   }
 
   const Gather &g;

@@ -30,20 +30,25 @@ template <int Pixels, int Channels, int Slices> struct Tile {
     return thread % 2 + thread / (2 * kPixelLanes) * 2;
   }
 
-  // No access has a bank conflict. Eight lanes fill the banks with 16-byte accesses, and they touch either
-  // consecutive quads, or four consecutive quads in each of two adjacent rows of `totals`, which the padding
-  // sets half the banks apart. A warp stores 4 consecutive weights in each of 8 rows, an odd number of quads
-  // apart.
+  // No access has a bank conflict. Eight lanes fill the banks with 16-byte accesses. In `totals` they touch
+  // consecutive pixels, or four in each of two adjacent quads, or all that `skew` sets apart of one or two
+  // pixels. A warp stores 4 consecutive weights in each of 8 rows, an odd number of quads apart.
   static_assert(Pixels % 64 == 0 && Channels % 16 == 0 && kMovedPixels * kSliceThreads == Pixels);
-  static constexpr int kWeightPitch = Channels + 4;
+  static constexpr int kWeightPitch = Channels + 4, kQuads = Channels / 4;
+  static ADDEROPS_INLINE unsigned skew(unsigned quad) {
+    return quad % 2 * 4 + quad / 2 % 4 * (kQuads < 8 ? 2 : 1);
+  }
   struct Stage {
     float4 source[kDepth / 4][Pixels]; // a quad is 4 source channels
     alignas(16) float weights[kDepth * kWeightPitch];
   };
   struct Shared { // of one slice
     Stage stages[2];
-    float4 totals[Channels / 4][Pixels + 4]; // a quad is 4 result channels
+    float4 totals[kQuads][Pixels + 8]; // a quad is 4 result channels
+    int64_t offsets[Pixels];           // of each pixel in the result, in bytes. -1 beyond its end
     float source_sums[Pixels];
+
+    ADDEROPS_INLINE float4 &total(unsigned quad, unsigned pixel) { return totals[quad][skew(quad) + pixel]; }
   };
 };
 

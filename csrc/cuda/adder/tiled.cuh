@@ -53,93 +53,118 @@ template <class T> struct Lanes {
     }
   }
 
-  // Replaces each of the thread's totals with update(i, j, total).
-  template <class Update>
-  ADDEROPS_INLINE void update_totals(typename T::Shared &shared, Update update) const {
-#pragma unroll
-    for (int i = 0; i < kThreadTile; ++i)
-#pragma unroll
-      for (int j = 0; j < kThreadTile; j += 4) {
-        float4 &quad = shared.totals[channel + j / 4 * T::kChannelLanes][pixel + i * T::kPixelLanes];
-        const float4 old = quad;
-        quad = {update(i, j, old.x), update(i, j + 1, old.y), update(i, j + 2, old.z),
-                update(i, j + 3, old.w)};
-      }
+  ADDEROPS_INLINE unsigned pixel_of(int i) const { return pixel + i * T::kPixelLanes; }
+  ADDEROPS_INLINE unsigned quad_of(int half) const { return channel + half * T::kChannelLanes; }
+
+  // The first segment finds no totals.
+  ADDEROPS_INLINE void add_to_totals(typename T::Shared &shared, Registers &sums, bool first) const {
+    const auto each = [&](auto body) {
+      unrolled<kThreadTile>([&](int i) {
+        unrolled<2>([&](int half) { body(shared.total(quad_of(half), pixel_of(i)), sums[i] + 4 * half); });
+      });
+    };
+    if (!first)
+      each([](float4 total, float *sum) {
+        sum[0] += total.x, sum[1] += total.y, sum[2] += total.z, sum[3] += total.w;
+      });
+    each([](float4 &total, float *sum) { total = pack(sum); });
   }
 };
 
-// Copies the tile's x into `totals`, and returns whether the saturating form is accurate enough for it. That
+// Loads the thread's x, and returns whether the saturating form is accurate enough for the whole tile. That
 // form errs by about 2e-6 times the norm of g however small w - x is, and by half a step of x. It also
 // swallows NaN.
 template <class T>
-ADDEROPS_INLINE bool stage_input(const Place<Pass::kInputGrad, T> &place, typename T::Shared &shared,
-                                 int thread) {
+ADDEROPS_INLINE bool load_input(Registers &x, const Place<Pass::kInputGrad, T> &place,
+                                const typename T::Shared &shared, const Lanes<T> &lanes, int thread) {
   constexpr float kLargestInput = 128, kTypicalDifference = 0.25f;
-  constexpr int kRun = lesser(T::kChannels, kLongestRun); // loads in flight
   const Gather &g = place.g;
-  // Each thread samples one term: its first pixel and channel, against a filter of its own.
-  const unsigned filter = thread % unsigned(g.source_channels);
-  const float weight = read<float>(g.weight_at(place.group, place.first_channel, place.row, place.column) +
-                                   filter * g.weight.channel);
-  bool outside = false, sampled = false, typical = false;
-#pragma unroll 1
-  for (int pixel = thread; pixel < T::kPixels; pixel += T::kSliceThreads) {
-    Address start;
-    const bool exists = place.locate(g.input, pixel, start);
-#pragma unroll 1
-    for (int channel = 0; channel < T::kChannels; channel += kRun) {
-      float x[kRun];
-      load_run(x, start + channel * g.input.channel, unsigned(g.input.channel), place.channels - channel,
-               g.input.format, exists);
-#pragma unroll
-      for (int j = 0; j < kRun; ++j)
-        outside |= !(fabsf(x[j]) <= kLargestInput);
-#pragma unroll
-      for (int j = 0; j < kRun; j += 4)
-        shared.totals[(channel + j) / 4][pixel] = pack(x + j);
-      if (pixel == thread && channel == 0)
-        sampled = exists, typical = exists && fabsf(weight - x[0]) >= kTypicalDifference;
-    }
-  }
+  // Each thread samples one term: one of its pixels in its first channel, against a filter of its own.
+  const int first_channel = 4 * lanes.quad_of(0), sampled_pixel = thread / 2 % kThreadTile;
+  const bool sampled = first_channel < place.channels && shared.offsets[lanes.pixel_of(sampled_pixel)] >= 0;
+  const Address filter =
+      g.weight_at(place.group, place.first_channel + first_channel, place.row, place.column) +
+      thread % unsigned(g.source_channels) * g.weight.channel;
+  const float weight = read<float>(zeros_unless(sampled, filter));
+
+  const bool halved = g.input.format.dtype != g.result.format.dtype; // a split's result is float32
+  float quads[2][kThreadTile][4];
+  unrolled<2>([&](int half) {
+    const int channel = 4 * lanes.quad_of(half), count = place.channels - channel;
+    Address starts[kThreadTile];
+    bool present[kThreadTile];
+    unrolled<kThreadTile>([&](int i) {
+      const int64_t offset = shared.offsets[lanes.pixel_of(i)];
+      starts[i] = g.input.data + (offset >> halved) + channel * g.input.channel;
+      present[i] = offset >= 0 && count > 0;
+    });
+    fetch_runs(quads[half], starts, present, unsigned(g.input.channel), count > 0 ? count : 4,
+               g.input.format);
+  });
+  unrolled<2>([&](int half) { widen(quads[half], g.input.format); });
+  bool outside = false, typical = false;
+  unrolled<kThreadTile>([&](int i) {
+    unrolled<kThreadTile>([&](int j) {
+      x[i][j] = quads[j / 4][i][j % 4];
+      outside |= !(fabsf(x[i][j]) <= kLargestInput);
+    });
+    typical |= i == sampled_pixel && fabsf(weight - x[i][0]) >= kTypicalDifference;
+  });
   const int too_large = __syncthreads_count(outside);
-  const int samples = __syncthreads_count(sampled), typical_samples = __syncthreads_count(typical);
+  const int samples = __syncthreads_count(sampled), typical_samples = __syncthreads_count(sampled && typical);
   return g.knee == 1 && !too_large && 4 * typical_samples > samples;
 }
 
 template <Pass P, class T>
-ADDEROPS_INLINE void write_result(const Place<P, T> &place, const typename T::Shared *shared, int slice,
-                                  int thread, uint64_t part_bytes) {
-  constexpr int kRun = 8; // a whole sector, if channels are last
+ADDEROPS_INLINE void write_result(const Place<P, T> &place, typename T::Shared *shared, int slice, int thread,
+                                  uint64_t part_bytes) {
   const Gather &g = place.g;
-  const int64_t first_bias = place.group * g.result_channels + place.first_channel;
+  const int64_t first_channel = place.group * g.result_channels + place.first_channel;
+  const Address result = g.result.data + place.split * part_bytes;
+  const auto load_bias = [&](auto &bias, int channel, int count) {
+    if (P == Pass::kForward && g.bias)
+      load_run(bias, Address(g.bias + first_channel + channel), 4u, count, Format{});
+  };
+  // `values` starts as the bias.
+  const auto write_run = [&](auto &values, int pixel, int channel, int count, Format format) {
+    const int64_t offset = shared[0].offsets[pixel];
+    unrolled<T::kSlices>([&](int from) {
+      unrolled<sizeof(values) / sizeof(float) / 4>([&](int quad) {
+        float totals[4];
+        unpack(shared[from].total(channel / 4 + quad, pixel), totals);
+        unrolled<4>([&](int j) { values[4 * quad + j] += P == Pass::kForward ? -totals[j] : totals[j]; });
+      });
+    });
+    if (offset < 0)
+      return;
+    const uint64_t at = offset + channel * g.result.channel;
+    if constexpr (P == Pass::kForward)
+      g.epilogue.apply<1>(values, first_channel + channel, at, g.result.channel, count, format);
+    store_run(values, result + at, g.result.channel, count, format);
+  };
+
+  if (g.result.format.quads && place.channels % 4 == 0) { // a warp writes whole lines of a few pixels
+    const int channel = threadIdx.x % T::kQuads * 4;
+    if (channel >= place.channels)
+      return;
+    float bias[4] = {};
+    load_bias(bias, channel, 4);
+#pragma unroll 4
+    for (int i = 0; i < T::kPixels; i += T::kThreads / T::kQuads) {
+      float values[4] = {bias[0], bias[1], bias[2], bias[3]};
+      write_run(values, i + threadIdx.x / T::kQuads, channel, 4, {ADDEROPS_FLOAT32, true});
+    }
+    return;
+  }
+  constexpr int kRun = 8;
 #pragma unroll 1
-  for (int pixel = thread; pixel < T::kPixels; pixel += T::kSliceThreads) {
-    Address start;
-    if (!place.locate(g.result, pixel, start))
-      continue;
+  for (int pixel = thread; pixel < T::kPixels; pixel += T::kSliceThreads)
 #pragma unroll 1
     for (int channel = slice * kRun; channel < place.channels; channel += T::kSlices * kRun) {
       float values[kRun] = {};
-      if (P == Pass::kForward && g.bias)
-        load_run(values, Address(g.bias + first_bias + channel), 4u, place.channels - channel, Format{});
-#pragma unroll
-      for (int from = 0; from < T::kSlices; ++from) {
-        float totals[kRun];
-#pragma unroll
-        for (int j = 0; j < kRun; j += 4)
-          unpack(shared[from].totals[unsigned(channel + j) / 4][pixel], totals + j);
-#pragma unroll
-        for (int j = 0; j < kRun; ++j)
-          values[j] += P == Pass::kForward ? -totals[j] : totals[j];
-      }
-      const Address at = start + place.split * part_bytes + channel * g.result.channel;
-      const int count = place.channels - channel;
-      if constexpr (P == Pass::kForward)
-        g.epilogue.apply<1>(values, first_bias + channel, at - g.result.data, g.result.channel, count,
-                            g.result.format);
-      store_run(values, at, g.result.channel, count, g.result.format);
+      load_bias(values, channel, place.channels - channel);
+      write_run(values, pixel, channel, place.channels - channel, {g.result.format.dtype, false});
     }
-  }
 }
 
 // Threads that share a multiprocessor's 65,536 registers: 168 each, or 255 where x or the staged pixels need
@@ -161,19 +186,27 @@ __global__ void __launch_bounds__(T::kThreads, kResidentThreads<P, T> / T::kThre
   Loader<P, T> loader(place, slice, thread);
   [[maybe_unused]] Registers x;
   [[maybe_unused]] bool saturate = false;
-  if (P == Pass::kForward || stages > 0) { // no tap reaches some phases
+  const bool reached = P == Pass::kForward || stages > 0; // no tap reaches some phases
+  if (reached)
     loader.fetch();
-    if constexpr (P == Pass::kInputGrad)
-      saturate = stage_input(place, shared, thread);
-  }
-  lanes.update_totals(shared, [&](int i, int j, float input) {
-    if constexpr (P == Pass::kInputGrad)
-      x[i][j] = fmaf(input, saturate ? 0.5f : 1.f, saturate ? -0.5f : 0.f);
-    return 0.f;
+  unrolled<T::kMovedPixels>([&](int i) {
+    shared.offsets[thread + i * T::kSliceThreads] = place.offset(thread + i * T::kSliceThreads);
   });
+  if constexpr (P == Pass::kInputGrad) {
+    if (reached) {
+      __syncthreads();
+      saturate = load_input(x, place, shared, lanes, thread);
+      const float scale = saturate ? 0.5f : 1.f, shift = saturate ? -0.5f : 0.f;
+      unrolled<kThreadTile * kThreadTile>(
+          [&](int i) { x[i / 8][i % 8] = fmaf(x[i / 8][i % 8], scale, shift); });
+    } else {
+      Registers zeros = {};
+      lanes.add_to_totals(shared, zeros, true);
+    }
+  }
 
 #pragma unroll 1
-  while (stages > 0) {
+  for (bool first = true; stages > 0; first = false) {
     Registers sums = {};
     const int later_stages = held(stages - lesser(stages, kSegmentTerms / kDepth));
 #pragma unroll 1
@@ -204,14 +237,14 @@ __global__ void __launch_bounds__(T::kThreads, kResidentThreads<P, T> / T::kThre
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < kThreadTile; ++i) {
-          const float grad_sum = shared.source_sums[lanes.pixel + i * T::kPixelLanes];
+          const float grad_sum = shared.source_sums[lanes.pixel_of(i)];
 #pragma unroll
           for (float &sum : sums[i])
             sum = fmaf(2.f, sum, -grad_sum);
         }
       }
     }
-    lanes.update_totals(shared, [&](int i, int j, float total) { return total + sums[i][j]; });
+    lanes.add_to_totals(shared, sums, first);
   }
   __syncthreads();
   write_result(place, slices, slice, thread, params.part_bytes);
