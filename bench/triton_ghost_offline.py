@@ -2,7 +2,7 @@
 
 import torch
 
-from adderops.backends.ghost_interface import GhostGeometry, GhostGradients, Norm
+from adderops.backends.ghost_interface import GhostGeometry, GhostGradients, Norm, Running, Tracking
 from adderops.kernels import ghost
 from bench import sass, triton_offline
 
@@ -34,7 +34,7 @@ def launch_ghost(
     dtype: torch.dtype = torch.bfloat16,
     channels_last: bool = True,
 ) -> None:
-    """`norm` is "batch", "frozen" or "bias"."""
+    """`norm` is "batch", "frozen", "bias", or "tracked" for a batch's with running statistics."""
     wide = torch.promote_types(dtype, torch.float32)
 
     def empty(*shape: int, dtype: torch.dtype = wide) -> torch.Tensor:
@@ -43,12 +43,13 @@ def launch_ghost(
     input, vector = empty(batch, channels, size, size, dtype=dtype), empty(channels * (1 + multiplier))
     out = empty(batch, channels * (keep + multiplier), *[(size - 1) // stride + 1] * 2, dtype=dtype)
     weight = empty(channels * multiplier, 1, *kernel) if multiplier else None
-    present = (
-        Norm(bias=vector) if norm == "bias" else Norm(vector, vector, vector, vector, 1e-5, norm == "batch")
-    )
+    measures = norm in ("batch", "tracked")
+    present = Norm(bias=vector) if norm == "bias" else Norm(vector, vector, vector, vector, 1e-5, measures)
     norms = present if keep else Norm(), present if multiplier else Norm()
     geometry = GhostGeometry(stride, keep, activation, channels_last)
-    ghost.forward(input, weight, out if residual else None, *norms, geometry, out)
+    tracked = Running(vector, vector, empty(dtype=torch.int64), Tracking(0.1, 8))
+    running = [tracked if norm == "tracked" and each.batch else Running() for each in norms]
+    ghost.forward(input, weight, out if residual else None, *norms, geometry, out, (running[0], running[1]))
     if backward:
         gradients = GhostGradients(input, weight, vector, vector, vector, vector)
         ghost.backward(out, input, weight, *norms, geometry, gradients)

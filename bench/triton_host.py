@@ -43,7 +43,7 @@ class Step:
     def __init__(self, batch: int, size: int, layout: str) -> None:
         import adderops  # not before a worker has chosen its checkout
 
-        self.model = adderops.models.resnet20().to(memory_format=LAYOUTS[layout])  # type: ignore[call-overload]
+        self.model = adderops.models.resnet20().to(memory_format=LAYOUTS[layout])
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, 0.9, weight_decay=5e-4, fused=True)
         self.images = torch.zeros(batch, 3, size, size).contiguous(memory_format=LAYOUTS[layout])
         self.labels = torch.zeros(batch, dtype=torch.int64)

@@ -32,17 +32,22 @@ def _scattered(index: tl.constexpr, step: tl.constexpr, size, INDEX: tl.constexp
 
 
 @triton.jit
-def _typical(
-    plane, input_n, input_h, input_w, batch, height, width, DTYPE: tl.constexpr, INDEX: tl.constexpr
-):
-    means = ()
-    for group in tl.static_range(3):
-        total = tl.full((THREADS,), 0, DTYPE)
-        for i in tl.static_range(group * _SAMPLES, (group + 1) * _SAMPLES):
-            at = _scattered(i, 40503, batch, INDEX) * input_n + _scattered(i, 49471, height, INDEX) * input_h
-            total += tl.load(plane + (at + _scattered(i, 37345, width, INDEX) * input_w)).to(DTYPE)
-        means += (tl.where(total == total, total * (1 / _SAMPLES), float("inf")),)
-    a, b, c = means
+def _mean(plane, strides, sizes, FIRST: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr):
+    """Of scattered values of a channel. NaN becomes infinity, which has a place in a median's order."""
+    total = tl.full((THREADS,), 0, DTYPE)
+    for i in tl.static_range(FIRST, FIRST + _SAMPLES):
+        at = _scattered(i, 40503, sizes[0], INDEX) * strides[0]
+        at += _scattered(i, 49471, sizes[1], INDEX) * strides[1]
+        at += _scattered(i, 37345, sizes[2], INDEX) * strides[2]
+        total += tl.load(plane + at).to(DTYPE)
+    return tl.where(total == total, total * (1 / _SAMPLES), float("inf"))
+
+
+@triton.jit
+def _typical(plane, strides, sizes, DTYPE: tl.constexpr, INDEX: tl.constexpr):
+    a = _mean(plane, strides, sizes, 0, DTYPE, INDEX)
+    b = _mean(plane, strides, sizes, _SAMPLES, DTYPE, INDEX)
+    c = _mean(plane, strides, sizes, 2 * _SAMPLES, DTYPE, INDEX)
     median = tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
     return tl.where(tl.abs(median) < float("inf"), median, 0.0)
 
@@ -62,7 +67,7 @@ def _centre(
     if program < copying:
         part, channel, live, team = walk.place(program, channels, lanes, slots, channels_last)
         plane = input + channel * input_c
-        centre = _typical(plane, input_n, input_h, input_w, batch, height, width, dtype, INDEX)
+        centre = _typical(plane, (input_n, input_h, input_w), (batch, height, width), dtype, INDEX)
         tl.store(summary + channel, centre, live & (team[0] == 0) & (part == 0))
         o_n, o_c, o_h, o_w = walk.strides(channels, rows, columns, channels_last, INDEX)
         bands = (rows - 1) // run + 1

@@ -107,7 +107,7 @@ class _Plan:
         self._launches = [
             each._replace(arguments=(*map(located, each.arguments),)) for each in queue.launches
         ]
-        self._direct: list[tuple[Callable[..., None], Callable[..., Any]]] = []
+        self._direct: Sequence[tuple[Callable[..., None], Callable[..., Any]]] = []
 
     def run(self, tensors: Sequence[Any], addresses: list[Any]) -> None:
         hook = knobs.runtime.launch_enter_hook
@@ -141,7 +141,7 @@ class _Plan:
             self._go_direct(compiled, len(tensors))
 
     def _go_direct(self, compiled: Sequence[Any], bases: int) -> None:
-        """A launch picks its arguments from one list: the bases, the stream, other addresses and constants."""
+        """Each launch picks its arguments from a list of the bases, the stream, offsets and constants."""
         views = [x[:2] for each in self._launches for x in each.arguments if type(x) is _View]
         offsets = list(dict.fromkeys(view for view in views if view[1]))
         constants: list[Any] = []
@@ -156,8 +156,8 @@ class _Plan:
         for binary, (_, programs, arguments, _) in zip(compiled, self._launches, strict=True):
             # As the JIT and Inductor call it. `binary[grid]` takes twice as long, to serve absent hooks.
             rest = binary.function, binary.packed_metadata, None, None, None, *arguments
-            pick = operator.itemgetter(*map(position, (programs, 1, 1)), bases, *map(position, rest))
-            direct.append((binary.run, pick))
+            positions = [*map(position, (programs, 1, 1)), bases, *map(position, rest)]
+            direct.append((binary.run, operator.itemgetter(*positions)))
         self._binaries, self._offsets, self._constants = compiled, offsets, constants  # a freed one unloads
         self._direct = direct  # last, since another thread may be running this plan
 

@@ -21,7 +21,7 @@ VARIANTS = {
     "module": (90, {}),
     "strided": (80, {"keep": False, "stride": 2, "kernel": (5, 5), "activation": "identity"}),
     "ratio-3": (80, {"multiplier": 2, "kernel": (1, 3), "activation": "silu", "dtype": torch.float64}),
-    "primary": (90, {"multiplier": 0, "activation": "hardswish", "dtype": torch.float16, "norm": "frozen"}),
+    "primary": (90, {"multiplier": 0, "activation": "hardswish", "dtype": torch.float16, "norm": "tracked"}),
     "7x7": (80, {**INFERENCE, "kernel": (7, 7), "activation": "relu6", "dtype": torch.float32}),
     "64-bit-indices": (90, {**INFERENCE, "size": 2000, "residual": True}),
 }
@@ -88,6 +88,7 @@ def test_no_size_layout_or_kind_of_norm_compiles_again(compiler):
 def test_launches(compiler):
     layers = INFERENCE, {"norm": "frozen", "backward": False}, {"backward": False}, {}
     assert [compiler(launch_count, layer) for layer in layers] == [1, 1, 3, 7]
+    assert compiler(launch_count, VARIANTS["primary"][1]) == 4
 
 
 def test_main_loops_are_tight_and_nothing_spills(compiler):

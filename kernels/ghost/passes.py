@@ -144,7 +144,7 @@ def _forward(
 ) -> None:
     *_, of_first, of_second, first_tracking, second_tracking, geometry = rest
     first, second = rest[:4] + of_first, rest[4:8] + of_second
-    trackers = Tracker.of(*rest[8:11], first_tracking), Tracker.of(*rest[11:14], second_tracking)
+    trackers = Tracker.of(rest[8:11], first_tracking), Tracker.of(rest[11:14], second_tracking)
     if weight is None:
         first, second, trackers = NO_NORM, first, trackers[::-1]
     stage, pending = _Stage(queue, input, weight, first, second, geometry), None

@@ -37,7 +37,8 @@ class Tracker(NamedTuple):
     tracking: Tracking = 0.0, 0, 1, 0.0, 0.0
 
     @staticmethod
-    def of(mean: Tensor | None, var: Tensor | None, count: Tensor | None, tracking: Tracking) -> "Tracker":
+    def of(buffers: tuple[Any, ...], tracking: Tracking) -> "Tracker":
+        mean, var, count = buffers
         if mean is None:
             return Tracker()
         return Tracker(mean, var, count, mean.new_empty(_KEPT.value + tracking[1], len(mean)), tracking)
