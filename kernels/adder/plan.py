@@ -33,7 +33,7 @@ SMALL_TERMS = 700_000_000
 # the first wins up to some number of terms an element. By: backward, whole quads in one load, and padded.
 MAX_USES_IN_PLACE = {
     (False, True, False): math.inf,
-    (False, True, True): 1024,
+    (False, True, True): 600,
     (False, False, False): 256,
     (True, True, False): 512,
     (True, False, False): 128,

@@ -10,7 +10,7 @@ from .. import flat
 from ..launch import Queue, ceil_div, index_type, kernel
 from . import epilogue, plan
 from .epilogue import Epilogue
-from .operands import open_filters, operands, read, within
+from .operands import Filters, Maps, open_filters, operands, read, within
 from .pack import TILE
 from .plan import Conv
 from .tile import THREADS, batch_passes, locate, new_parts, unravel, without_skipped_pixels
@@ -34,11 +34,13 @@ def _forward(
     out_split, out_n, out_c, out_h, out_w,
     groups, channels, quads, pixels, height, width,
     kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w,
-    channel_lanes, pixel_tiles, channel_tiles, run, channels_last,
-    ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
+    channel_lanes, pixel_tiles, channel_tiles, run, channels_last, zero,
+    UNROLL: tl.constexpr, ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
+    """The tile is placed again after the main loop; `zero` keeps the first placement from being held."""
+    program = tl.program_id(0).to(INDEX)
     product, pixel, channel, panel, lane = locate(
-        tl.program_id(0).to(INDEX), groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
+        program, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
     )
     group, split = product % groups, product // groups
     image, row, column = unravel(pixel, pixels, height, width)
@@ -60,13 +62,17 @@ def _forward(
             inside = None if top is None else within(x_row + down, x_column + right, rows, columns)
             x_at = group * maps_g + first * maps_quad + down * maps_h + right * maps_w
             w_at = first * filters_quad + tl.cast(i, INDEX) * filters_h + tl.cast(j, INDEX) * filters_w
-            for _ in range(steps):
+            for _ in tl.range(steps, loop_unroll_factor=UNROLL):
                 x, w = read(maps, x_at, corner, maps_c, inside), read(filters, w_at, slots, FILTERS_C, None)
                 low = tl.abs(x[0] - w[0]) + tl.abs(x[1] - w[1])
                 sums += low + (tl.abs(x[2] - w[2]) + tl.abs(x[3] - w[3]))
                 x_at += maps_quad
                 w_at += filters_quad
 
+    _, pixel, channel, _, _ = locate(
+        program + zero, groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
+    )
+    image, row, column = unravel(pixel, pixels, height, width)
     sums = -sums
     if bias is not None:
         sums += flat.load(bias + group * channels + channel, (channel < channels) & (split == 0))
@@ -108,9 +114,16 @@ def forward(
             y.numel(), *y.stride(),
             conv.groups, conv.group_out, quads, pixels, *conv.out_size,
             *conv.kernel, *conv.stride, *conv.dilation,
-            *tiling[:3], tiling.steps, int(y.stride(1) == 1), after.activation,
+            *tiling[:3], tiling.steps, int(y.stride(1) == 1), 0, _unrolling(maps, filters), after.activation,
             index_type(maps.extent(conv), filters.tensor.numel(), tiling.splits * y.numel()),
             maxnreg=plan.REGISTERS,
         )  # fmt: skip
         if len(parts):
             epilogue.gather(queue, parts, after, y)
+
+
+def _unrolling(maps: Maps, filters: Filters) -> int:
+    """Steps whose loads may start during the one before. Masks and more addresses leave fewer registers."""
+    if filters.kept is not None:
+        return 1
+    return 4 if maps.top is None and maps.channel is None else 2

@@ -102,11 +102,10 @@ def _input_grad(
             w_at = first * BLOCK_QUADS * filters_quad
             w_at += tl.cast(i, INDEX) * filters_h + tl.cast(j, INDEX) * filters_w
             for _ in range(tl.where((down_rest | right_rest) == 0, steps, 0)):
-                for quad in tl.static_range(BLOCK_QUADS):
-                    w, g = (
-                        read(filters, w_at, slots, FILTERS_C, None),
-                        read(maps, g_at, corner, maps_c, inside),
-                    )
+                block_sum = tl.full((TILE, 1, THREADS), 0, tl.float32)
+                for _quad in tl.range(BLOCK_QUADS, loop_unroll_factor=2):
+                    w = read(filters, w_at, slots, FILTERS_C, None)
+                    g = read(maps, g_at, corner, maps_c, inside)
                     for k in tl.static_range(4):
                         if SIGN:
                             level = (w[k] - x) * STEEP + 0.5
@@ -116,10 +115,7 @@ def _input_grad(
                             level = (w[k] * scale + 0.5) - x
                         sums += g[k] * tl.clamp(level, 0.0, 1.0)
                     if sums_start is None:
-                        if quad == 0:
-                            block_sum = (g[0] + g[1]) + (g[2] + g[3])
-                        else:
-                            block_sum += (g[0] + g[1]) + (g[2] + g[3])
+                        block_sum += (g[0] + g[1]) + (g[2] + g[3])
                     g_at += grad_step
                     w_at += filter_step
                 if sums_start is not None:
