@@ -120,14 +120,23 @@ def _launch_count(layout: str) -> int:
     return launches(_worker["driver"], layout).total()
 
 
+@contextlib.contextmanager
+def _one_multiprocessor() -> Iterator[None]:
+    """Tiny maps fill it as the full batch does an H100, and so take the same launches."""
+    from adderops.kernels import launch
+
+    with mock.patch.object(launch, "NOMINAL_MULTIPROCESSORS", 1):
+        launch.multiprocessors.cache_clear()
+        yield
+    launch.multiprocessors.cache_clear()
+
+
 def _seconds(layout: str) -> list[tuple[float, float]]:
-    """Of the passes and of the optimizer, in a few steps. Tiny maps leave torch's operators no arithmetic."""
+    """Of the passes and of the optimizer, in a few steps. Tiny maps leave the passes no arithmetic."""
     times = []
-    with _idle_convolutions():
+    with _idle_convolutions(), _one_multiprocessor():
         if layout not in _worker:
-            # These maps fill one multiprocessor as the full batch does an H100, so the launches are the same.
-            with mock.patch("adderops.kernels.launch.NOMINAL_MULTIPROCESSORS", 1):
-                _worker[layout] = Step(2, 8, layout)
+            _worker[layout] = Step(2, 8, layout)
         step = _worker[layout]
         for _ in range(10):
             start = time.thread_time()

@@ -154,7 +154,7 @@ class _Plan:
 
         direct = []
         for binary, (_, programs, arguments, _) in zip(compiled, self._launches, strict=True):
-            # As the JIT and Inductor call it. `binary[grid]` takes twice as long, to serve absent hooks.
+            # As the JIT and Inductor call it. `binary[grid]` would spend microseconds on absent hooks.
             rest = binary.function, binary.packed_metadata, None, None, None, *arguments
             positions = [*map(position, (programs, 1, 1)), bases, *map(position, rest)]
             direct.append((binary.run, operator.itemgetter(*positions)))

@@ -27,7 +27,7 @@ PATHS = {"tiled": {}, "direct": {"groups": 64}}
 # Tile shapes are run-time arguments, so these are what makes one binary differ from another.
 VARIANTS = {
     "float32": {},
-    "float32-sign": {"sign": True, "bias": True},
+    "small-nhwc-sign": {"sign": True, "bias": True, "batch": 2, "size": 8, "layout": torch.channels_last},
     "bfloat16": {"dtype": torch.bfloat16},
     "float16-sign": {"dtype": torch.float16, "sign": True},
     "float64": {"dtype": torch.float64, "stride": 2},
@@ -112,7 +112,7 @@ def test_no_batch_image_size_or_layout_compiles_again(compiler, path, dtype):
 
 def test_small_layers_read_in_place_share_their_binaries(compiler):
     others = [{"batch": batch, "size": size} for batch, size in itertools.product((1, 3, 16), (2, 7, 32))]
-    assert compiler(new_binaries, {"batch": 2, "size": 8}, others, plan.SMALL_TERMS) == []
+    assert compiler(new_binaries, VARIANTS["small-nhwc-sign"], others, plan.SMALL_TERMS) == []
 
 
 def test_every_tile_shape_is_one_binary(compiler):

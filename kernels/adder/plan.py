@@ -27,7 +27,8 @@ MAX_RUN = 16384
 # Bounds a packed copy to 256 MB; larger batches take several passes.
 MAX_PACKED = 1 << 26
 
-# Up to this many terms, about 70 µs of an H100, a launch that packs takes longer than it saves.
+# Up to this many terms, roughly 70 µs of an H100, the host limits a step, so a launch matters more than the
+# instructions that packing would save.
 SMALL_TERMS = 700_000_000
 # Reading maps in place adds instructions to every term, and packing them costs the same for each element. So
 # the first wins up to some number of terms an element. By: backward, whole quads in one load, and padded.
@@ -38,7 +39,7 @@ MAX_USES_IN_PLACE = {
     (True, True, False): 512,
     (True, False, False): 128,
 }
-# Left alone, ptxas fits a third program on a multiprocessor, and issues its loads too late to hide them.
+# Two programs on a multiprocessor. Left alone, ptxas fits a third by issuing loads too late to hide them.
 REGISTERS = 255
 
 

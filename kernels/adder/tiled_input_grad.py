@@ -59,8 +59,11 @@ def _input_grad(
     product, pixel, channel, panel, lane = locate(
         tl.program_id(0).to(INDEX), groups, channel_lanes, channel_tiles, pixel_tiles, channels_last
     )
-    group, phase = product % groups, product // groups
-    phase_w, phase_h, split = phase % phases_w, phase // phases_w % phases_h, phase // phases_w // phases_h
+    splits = (blocks - 1) // run + 1
+    group, split, phase = product % groups, product // groups % splits, product // groups // splits
+    # The first tap's phase has the most taps. It starts first, so that short programs fill the last wave.
+    phase_h = (phase // phases_w + stride_h - origin_h % stride_h) % phases_h
+    phase_w = (phase % phases_w + stride_w - origin_w % stride_w) % phases_w
     # Threads beyond an edge read elements that exist, and store nothing.
     image, a, b = unravel(pixel, pixels, phase_rows, phase_columns)
     row, column = (
