@@ -1,6 +1,5 @@
 """How the CUDA library is built, what its sm_90 code looks like, and what users learn when it cannot run."""
 
-import contextlib
 import os
 import subprocess
 from pathlib import Path
@@ -93,7 +92,7 @@ def test_refusal_gives_the_runtimes_error(built, monkeypatch):
     card = SimpleNamespace(name="Card", major=9, minor=0)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 99)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
     reason = cuda.refusal(torch.device("cuda", 99), torch.float32)

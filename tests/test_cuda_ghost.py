@@ -173,3 +173,12 @@ def test_workload_for_the_gpus_sanitizer_reaches_the_kernels(emulator, monkeypat
     gpu_workload.main("cuda", gpu="cpu")
     passes = {(f"ghost_{name}", last, 3) for name in ("forward", "backward") for last in (0, 1)}
     assert entries >= {*passes, ("cuda_conv_forward", None, 1), ("cuda_conv_forward", None, 2)}
+
+
+def test_a_resnet20_step_takes_eight_launches_for_each_adder_layer_and_its_norm(emulator):
+    """Beside cuDNN's, and those that add up a split sum, which only such tiny maps need."""
+    model = adderops.models.resnet20()
+    model(torch.randn(2, 3, 4, 4)).square().sum().backward()
+    calls = zip(emulator.launched, emulator.launches, strict=True)
+    assert sum(1 if "adder_tiled" in kernel else count for kernel, count in calls) == 8 * 20
+    assert model.layer3[2].bn2.num_batches_tracked == 1

@@ -40,14 +40,13 @@ def weight_grad(
     if stride != (1, 1) and weight.shape[2:] == (1, 1) and not any(geometry.padding):
         input, stride = input[:, :, :: stride[0], :: stride[1]], (1, 1)  # only these pixels need a copy
     batch, channels, height, width = input.shape
-    image = channels, top + height + bottom, left + width + right
+    rows, columns = top + height + bottom, left + width + right
+    pixels, size = rows * columns, channels * rows * columns
     # In the gradient's layout, so that the convolution copies neither.
-    layout = torch.contiguous_format if grad.is_contiguous() else torch.channels_last
+    strides = (size, pixels, columns, 1) if grad.is_contiguous() else (size, 1, columns * channels, channels)
 
     def fill(grad: Tensor, input: Tensor, out: Tensor) -> Tensor:
-        centred = torch.empty(
-            (input.shape[0], *image), dtype=grad.dtype, device=grad.device, memory_format=layout
-        )
+        centred = grad.new_empty_strided((input.shape[0], channels, rows, columns), strides)
         summary = kernels.centre(input, grad, (top, left), centred)
         products = _convolution_backward(
             grad, centred, weight, None, stride, (0, 0), dilation, False, (0, 0), groups, (False, True, False)
@@ -55,7 +54,7 @@ def weight_grad(
         kernels.correct(products, weight, summary, out)
         return out
 
-    step = max(1, CHUNK_ELEMENTS // (image[0] * image[1] * image[2]))
+    step = max(1, CHUNK_ELEMENTS // size)
     if step >= batch:
         fill(grad, input, out)
         return

@@ -5,6 +5,8 @@ variance: they are results, and the gradient operator takes them back.
 """
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch.autograd import Function
 
 from adderops.backends.ghost_interface import UNTRACKED, GhostGeometry, Norm, Running
 from adderops.backends.reference.ghost import formula
-from adderops.ops.ghost_call import PRECISION, Call, direct, tensors_among
+from adderops.ops.ghost_call import PRECISION, Call, direct
 from adderops.ops.running_statistics import Batch, Tracked, for_kernel, update
 
 _NORM = "Tensor? weight{0}, Tensor? bias{0}, Tensor? mean{0}, Tensor? var{0}, float eps{0}, bool batch{0}"
@@ -43,44 +45,47 @@ def _dispatched(run: Callable[..., Sequence[Any]], tracing: bool, *arguments: An
     return tuple(results[0].new_empty(0, dtype=dtype) if each is None else each for each in results)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    first, second = inputs[3:9], inputs[9:15]
-    ctx.settings = first[4:], second[4:], inputs[15:]
-    ctx.mark_non_differentiable(*[each for each in output[1:] if each is not None])
+def _save(ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
+    ctx.settings = arguments[7:9], arguments[13:]
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(
-        *inputs[:2],
-        *first[:2],
-        *(output[1:3] if first[5] else first[2:4]),
-        *second[:2],
-        *(output[3:] if second[5] else second[2:4]),
+        *arguments[:2],
+        *arguments[3:5],
+        *(results[1:3] if arguments[8] else arguments[5:7]),
+        *arguments[9:11],
+        *(results[3:] if arguments[14] else arguments[11:13]),
     )
 
 
-# Where the results of `ghost_grad` belong among the arguments of `ghost`.
-_DIFFERENTIABLE = (0, 1, 3, 4, 9, 10)
+# The arguments of `ghost` that have gradients: those that `ghost_grad` gives, and then the residual.
+_DIFFERENTIABLE = (0, 1, 3, 4, 9, 10, 2)
+_differentiable = operator.itemgetter(*_DIFFERENTIABLE)
+
+
+def _gradients(ctx: Any, grad: Tensor | None, needs: Sequence[bool]) -> list[Tensor | None]:
+    """`needs` and the result are in the order of `_DIFFERENTIABLE`."""
+    found: Sequence[Tensor | None] = (None,) * 6
+    if grad is not None and any(needs[:6]):
+        saved, (first, rest) = ctx.saved_tensors, ctx.settings
+        arguments = *saved[:2], grad, *saved[2:6], *first, *saved[6:], *rest
+        if torch.is_grad_enabled():
+            places = list(itertools.compress(_DIFFERENTIABLE, needs[:6]))
+            found = list(map(_differentiable_gradient(arguments, places).get, _DIFFERENTIABLE[:6]))
+        else:
+            call = direct(arguments)
+            found = ghost_grad(*arguments) if call is None else call.gradient(arguments)
+    return [each if needed else None for each, needed in zip((*found, grad), needs, strict=True)]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    _save(ctx, inputs, output)
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
-    results: list[Tensor | None] = [None] * len(needs)
-    if grad is None:
-        return tuple(results)
-    input, weight, *saved = ctx.saved_tensors
-    first, second, rest = ctx.settings
-    arguments = input, weight, grad, *saved[:4], *first, *saved[4:], *second, *rest
-    places = [place for place in _DIFFERENTIABLE if needs[place]]
-    if places:
-        if torch.is_grad_enabled():
-            found = _differentiable_gradient(arguments, places)
-        else:
-            call = direct(arguments)
-            gradients = ghost_grad(*arguments) if call is None else call.gradient(arguments)
-            found = dict(zip(_DIFFERENTIABLE, gradients, strict=True))
-        for place in places:
-            results[place] = found[place]
-    results[2] = grad if needs[2] else None
-    return tuple(results)
+    found = dict(zip(_DIFFERENTIABLE, _gradients(ctx, grad, _differentiable(needs)), strict=True))
+    return tuple(map(found.get, range(len(needs))))
 
 
 def _differentiable_gradient(arguments: Sequence[Any], places: Sequence[int]) -> dict[int, Tensor]:
@@ -94,16 +99,19 @@ def _differentiable_gradient(arguments: Sequence[Any], places: Sequence[int]) ->
 
 
 class _Ghost(Function):
-    """Takes the operator's arguments, then their `Call`, and what its kernel is to update."""
+    """Autograd sees only the output and what has a gradient, since it spends time on every argument."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        arguments = inputs[:-2]
-        results = tuple(inputs[-2].forward(arguments, running=inputs[-1]))
+    def forward(ctx: Any, state: tuple[Any, ...], *_differentiable: Tensor | None) -> Tensor:
+        call, arguments, running, statistics = state
+        results = call.forward(arguments, running=running)
         _save(ctx, arguments, results)
-        return results
+        statistics += results[1:]
+        return results[0]
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, *_gradients(ctx, grad, ctx.needs_input_grad[1:])
 
 
 # Without the Python wrapper, which serves only torch.func.
@@ -121,8 +129,10 @@ def call_ghost(*arguments: Any, tracked: Sequence[Tracked | None] = (None, None)
         if call.tracks():
             running = for_kernel(tracked[0], input), for_kernel(tracked[1], input)
         in_kernel = running[0] or UNTRACKED[0], running[1] or UNTRACKED[1]
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors_among(arguments)):
-            results = _record(*arguments, call, in_kernel)
+        leaves = _differentiable(arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*leaves):
+            statistics: list[Tensor | None] = []
+            results = _record((call, arguments, in_kernel, statistics), *leaves), *statistics
         else:
             results = call.forward(arguments, running=in_kernel)
     for index, buffers in enumerate(tracked):
@@ -139,4 +149,4 @@ for _operator, _implementation in ((ghost, Call.forward), (ghost_grad, Call.grad
     torch.library.register_fake(
         _operator, functools.partial(_dispatched, _implementation, True), lib=_library
     )
-torch.library.register_autograd(ghost, _backward, setup_context=_save, lib=_library)
+torch.library.register_autograd(ghost, _backward, setup_context=_setup_context, lib=_library)
