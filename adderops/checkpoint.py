@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from adderops import checkpoint_format, checkpoint_kinds
+from adderops.adaptive.following import following
 
 # Where training scripts put the weights, beside the epoch and the optimizer's state.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "net")
@@ -67,14 +68,15 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
     content = read(path)
     checkpoint_format.check_layer_kind(content, model, path)
     state = with_ties(_in_the_models_names(_unwrapped(content, path), model, current), model)
-    with _undone_on_error(model):
+    widths = checkpoint_kinds.adder_widths(model)
+    with following(model), _undone_on_error(model):
         problem = None
         try:
             model.load_state_dict(state)
         except RuntimeError as error:
             problem = str(error)
         # Only now, since a converted model may rebuild itself to suit an older state.
-        if problem := "\n".join(filter(None, (checkpoint_kinds.mismatch(state, model), problem))):
+        if problem := "\n".join(filter(None, (checkpoint_kinds.mismatch(state, model, widths), problem))):
             raise RuntimeError(f"{path} does not match the model. {problem}")
 
 

@@ -66,11 +66,18 @@ def decoder():
     return nn.Sequential(conv(), conv(), nn.ReLU(), conv(), nn.ReLU(), nn.ConvTranspose2d(3, 1, 2))
 
 
+def headless_ghost():
+    """Today its last Ghost module has no adder layer, and `fuse` makes a program of it."""
+    return nn.Sequential(conv(4), nn.ReLU(), adderops.GhostModule(4, 4), adderops.GhostModule(4, 4))
+
+
 def unchanged():
     return nn.Sequential(conv(), conv(), nn.ReLU(), nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2))
 
 
-MODELS = {each.__name__: each for each in (Detector, NormedHeads, LinearHeads, decoder, unchanged)}
+MODELS = {
+    each.__name__: each for each in (Detector, NormedHeads, LinearHeads, decoder, headless_ghost, unchanged)
+}
 INPUT = torch.linspace(0, 1000, 4 * 48).sin().view(4, 3, 4, 4)
 STAGES = {
     "converted": lambda model: model,

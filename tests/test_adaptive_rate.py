@@ -229,3 +229,37 @@ def test_a_marked_parameter_loads_as_plain_weights():
     adderops.adaptive_rate(weight, 0.5)
     torch.save(weight, file)
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=True), weight)
+
+
+class Functional(nn.Module):
+    def __init__(self, kind=nn.Parameter):
+        super().__init__()
+        self.weight = kind(torch.randn(3, 4))
+        adderops.adaptive_rate(self.weight, 0.5)
+
+    def reset_parameters(self):
+        nn.init.normal_(self.weight)
+
+    def forward(self, x):
+        return adder_linear(x, self.weight)
+
+
+@pytest.mark.parametrize(
+    "change", ["deepcopy", "pickle", "torch.save", "to, swapping", "to, overwriting", "to_empty", "assign"]
+)
+def test_a_mark_by_hand_passes_to_whatever_takes_the_parameters_place(change):
+    model = copy.deepcopy(nn.Sequential(Functional()))
+    assert_rate(CHANGES[change](model), 0.5)
+
+
+def test_a_copy_of_a_marked_parameter_subclass_keeps_the_rate():
+    assert_rate(copy.deepcopy(Functional(type("Own", (nn.Parameter,), {}))), 0.5)
+
+
+def test_clones_that_a_layer_is_called_with_take_its_rate():
+    layer = AdderLinear(4, 3, bias=False)
+    weight = layer.weight.detach().clone().requires_grad_()
+    torch.func.functional_call(layer, {"weight": weight}, torch.randn(5, 4)).sum().backward()
+    expected = weight.detach() - plain.rescaled(weight.grad)
+    torch.optim.SGD([weight], 1).step()
+    assert_close(weight.detach(), expected)

@@ -136,7 +136,19 @@ def test_released_adder_states_load_whatever_their_norms_have_seen(save, steps, 
     for layer in (source[3], source[6]):
         nn.init.normal_(layer.weight, std=std)
     save(trained(source.train(norms != "frozen"), steps).state_dict(), "file")
-    assert_loads(converted(sequential()), source)
+    # Narrow weights that no norm has seen could be a convolution's, unless the model has such weights too.
+    is_seen = steps and norms != "frozen"
+    assert_loads(converted(sequential(), weight_std=4 if is_seen else std), source)
+
+
+@either
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_conv_models_file_is_refused_without_any_trained_batch_norm(save, steps):
+    source = sequential()
+    for index in (1, 4, 7) if steps else ():
+        source[index] = nn.GroupNorm(2, source[index].num_features)
+    save(trained(source, steps).state_dict(), "file")
+    assert_refused(converted(source), f"{ORDINARY}, as the size of its weights shows")
 
 
 @either

@@ -581,3 +581,20 @@ def test_a_group_norm_network_learns_as_its_twin_does(data):
         return (model.eval()(images[8000:]).argmax(1) == labels[8000:]).float().mean()
 
     assert accuracy(convert(twin)[0]) > accuracy(twin) - 0.05
+
+
+class Freezing(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        for each in list(self)[:4]:
+            each.eval().requires_grad_(False)
+        return self
+
+
+def test_a_models_own_train_method_freezes_no_new_layer_or_its_norm():
+    layers = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1)
+    model = copy.deepcopy(adderops.convert(nn.Sequential(Freezing(*layers)), report=None)).eval()
+    assert not any(each.training for each in adderops.fuse(model).modules())
+    expected = [False, False, True, True, True]
+    assert [each.training for each in model.train()[0]] == expected
+    assert [each.weight.requires_grad for each in model[0]] == expected

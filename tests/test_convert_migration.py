@@ -150,3 +150,80 @@ def test_a_model_with_a_new_head_loads_its_own_state():
 def test_a_whole_pickled_model_opens(stage):
     model = torch.load(FIXTURES / "converted_0.2.0_model.pt", weights_only=False)
     assert_old_results(STAGES[stage](model), "unchanged", stage)
+
+
+@every_model
+@pytest.mark.parametrize("copied", [False, True])
+def test_an_old_state_may_be_merged_into_the_models_own(name, copied):
+    model = fresh(name)
+    own = copy.deepcopy(model.state_dict()) if copied else model.state_dict()
+    own.update(SAVED[name, "converted"][0])
+    model.load_state_dict(own)
+    assert_old_results(model, name)
+
+
+def grouped(model):
+    named = list(model.named_parameters())
+    parts = [[each for each in named if (each[1].dim() > 1) == wide] for wide in (True, False)]
+    return torch.optim.AdamW([{"params": parts[0]}, {"params": parts[1], "weight_decay": 0}])
+
+
+def members(optimizer):
+    return [(list(map(id, each["params"])), each.get("param_names")) for each in optimizer.param_groups]
+
+
+@pytest.mark.parametrize("name", ["Detector", "LinearHeads", "decoder"])
+@pytest.mark.parametrize("make", [lambda model: torch.optim.Adam(model.parameters()), grouped])
+def test_an_optimizer_follows_a_migration_there_and_back(name, make):
+    model = fresh(name).train()
+    optimizer, first = make(model), torch.optim.SGD([next(model.parameters())])
+    for state in (SAVED[name, "converted"][0], fresh(name).state_dict()):
+        model(INPUT).sum().backward()
+        optimizer.step()
+        model.load_state_dict(state)
+        assert members(optimizer) == members(make(model))
+        make(model).load_state_dict(optimizer.state_dict())
+    assert len(first.param_groups[0]["params"]) == 1
+
+
+def test_a_refused_file_leaves_the_optimizer(tmp_path):
+    model = fresh("Detector")
+    optimizer, state = grouped(model), dict(SAVED["Detector", "converted"][0])
+    before, state["stem.centred_form"] = members(optimizer), torch.ones(())
+    torch.save(state, tmp_path / "file")
+    with pytest.raises(RuntimeError, match="does not match"):
+        adderops.load_checkpoint(model, tmp_path / "file")
+    assert members(optimizer) == before == members(grouped(model))
+
+
+def test_data_parallel_refuses_to_train_parameters_that_it_was_not_given():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(fresh("LinearHeads"))
+        model.module.load_state_dict(SAVED["LinearHeads", "converted"][0])
+        assert_old_results(model.eval(), "LinearHeads")
+        with pytest.raises(RuntimeError, match="Load the state before wrapping"):
+            model.train()(INPUT)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_part_that_cannot_migrate_refuses_an_adder_layers_weights():
+    def parts(layer):
+        return nn.Sequential(nn.Conv2d(3, 8, 1), nn.Sequential(layer(8, 8, 1), nn.BatchNorm2d(8)))
+
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = parts(nn.Conv2d), nn.Conv2d(3, 8, 1)
+
+        def forward(self, x):
+            return self.first(x), self.second(x)
+
+    model, old = adderops.convert(Heads(), report=None), parts(adderops.AdderConv2d)
+    nn.init.normal_(old[1][0].weight, std=4)
+    torch.optim.swa_utils.update_bn([INPUT], old)
+    model.first.load_state_dict(parts(nn.Conv2d).state_dict())
+    for module, prefix in ((model.first, ""), (model, "first.")):
+        with pytest.raises(RuntimeError, match="whole state is loaded into the whole model"):
+            module.load_state_dict(old.state_dict(prefix=prefix), strict=False)

@@ -177,6 +177,92 @@ def test_an_optimizer_with_other_arguments_is_boosted_too():
     assert_close(run(model, Own(model)), by_hand(timm.Lion, 1e-4, 300))
 
 
+def decayed(step):
+    return 1e-3 * 0.5 ** (step + 1)
+
+
+# What an optimizer does to a group at the start of a step, and the rate that it was made with.
+WRITES = {
+    "set": (lambda group, step: group.__setitem__("lr", decayed(step)), 1e-3),
+    "set over a placeholder": (lambda group, step: group.update(lr=decayed(step)), 1.0),
+    "set from zero": (lambda group, step: group.update(lr=decayed(step)), 0.0),
+    "multiplied": (lambda group, _: group.update(lr=group["lr"] * 0.5), 1e-3),
+}
+
+
+@pytest.mark.parametrize(("write", "rate"), WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("base", [optim.AdamW, timm.AdamWLegacy])
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_rate_that_is_set_inside_the_step_is_multiplied(write, rate, base, apart):
+    class Scheduled(base):
+        steps = 0
+
+        def step(self):
+            for group in self.param_groups:
+                write(group, self.steps)
+            self.steps += 1
+            super().step()
+
+    model, twin = network(), network()
+    groups = [{"params": [each]} for each in model.parameters()] if apart else model.parameters()
+    optimizer, scheduled = (
+        Scheduled(groups, lr=rate, weight_decay=0.1),
+        base(twin.parameters(), weight_decay=0.1),
+    )
+    for step in range(6):
+        scheduled.param_groups[0]["lr"] = decayed(step)
+        twin.load_state_dict(model.state_dict())
+        found, expected = run(model, optimizer, [step]), run(twin, scheduled, [step])
+        if step:  # the first shows that it sets the rate
+            assert_close(found, expected)
+    for group in optimizer.param_groups:
+        assert (group["lr"], group["weight_decay"]) == pytest.approx((decayed(5), 0.1))
+
+
+@pytest.mark.parametrize(("follows_size", "step"), [(False, 0.3), (True, 0.04)])
+def test_adafactor_with_a_rate_of_its_own(follows_size, step):
+    layer = AdderLinear(4, 4, bias=False)
+    optimizer = timm.Adafactor(layer.parameters(), scale_parameter=follows_size)
+    for _ in range(3):
+        nn.init.constant_(layer.weight, 4).grad = torch.ones(4, 4)
+        optimizer.step()
+    assert_close(layer.weight.detach(), torch.full((4, 4), 4 - step))
+
+
+class Estimating(optim.Optimizer):
+    """Like D-Adaptation and Prodigy, it has one rate, whose factor `d` grows with all the gradients."""
+
+    def __init__(self, parameters, lr=1.0):
+        super().__init__(parameters, {"lr": lr, "d": 1e-6, "weight_decay": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        if len({group["lr"] for group in self.param_groups}) > 1:
+            raise RuntimeError("different rates")
+        rate = self.param_groups[0]["lr"] * self.param_groups[0]["d"]
+        count = sum(len(group["params"]) for group in self.param_groups)
+        for group in self.param_groups:
+            group["d"] *= 10 * count
+            for each in group["params"]:
+                each -= rate * (each.grad.sign() + group["weight_decay"] * each)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_an_estimated_rate_comes_from_the_ordinary_parameters(apart):
+    model = network()
+    optimizer = Estimating(
+        [{"params": [each]} for each in model.parameters()] if apart else model.parameters()
+    )
+    for step, rate in enumerate([1e-6, 1e-5, 1e-4, 1e-3, 1e-2]):
+        backward(model, step)
+        rates = zip(model.parameters(), (rate, min(300 * rate, 0.3)), strict=True)
+        expected = [each * (1 - 0.1 * rate) - own * each.grad.sign() for each, own in rates]
+        optimizer.step()
+        assert_close(list(model.parameters()), expected)
+    with pytest.raises(RuntimeError, match="other parameters too"):
+        Estimating(model[1].parameters()).step()
+
+
 def test_an_optimizer_frees_its_state_at_once():
     model = network()
     run(model, optimizer := optim.Adam(model.parameters()))
@@ -185,10 +271,11 @@ def test_an_optimizer_frees_its_state_at_once():
     assert moment() is None
 
 
-def test_a_compiled_step_is_boosted_and_not_compiled_again():
+@pytest.mark.parametrize("kind", [optim.Adam, type("Own", (optim.Adam,), {})])
+def test_a_compiled_step_is_boosted_and_not_compiled_again(kind):
     torch.compiler.reset()
     model = network()
-    optimizer = optim.Adam(model.parameters())
+    optimizer = kind(model.parameters())
     optimizer.step = torch.compile(optimizer.step, backend="eager")
     run(model, optimizer, range(3))
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -2,6 +2,7 @@
 
 A parameter carries its eta as an attribute. Copying, loading, pruning and sharding all replace parameters and
 drop attributes, so the live layers mark their current ones again when an optimizer shows new parameters.
+A module whose parameter was marked by hand does the same, through a `_Slots` that it is given.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from adderops.ops.dispatch import is_exporting, is_exporting_onnx
@@ -29,6 +31,11 @@ _STEPPING_HOOKS = (".ddp_zero_hook", ".optimizer_overlap_hooks")
 # In order of creation, so that a weight shared by layers with different etas always gets the same one.
 _layers: weakref.WeakValueDictionary[int, "AdaptiveRateModule"] = weakref.WeakValueDictionary()
 _serial = itertools.count()
+
+_SLOTS = "_adderops_slots"
+_slots: weakref.WeakSet["_Slots"] = weakref.WeakSet()
+# By id, the modules that have been given a parameter, since a parameter does not know its module.
+_owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 def _mark(weight: Tensor, eta: float) -> Tensor:
@@ -72,11 +79,15 @@ class AdaptiveRateModule(nn.Module):
     def marked_weight(self) -> Tensor:
         """The weight, for `forward` to use. A graph that is being recorded learns to mark its parameters."""
         weight: Any = self.weight
-        if self.eta is not None and _is_recording(weight):
+        if self.eta is None:
+            return weight
+        if _is_recording(weight):
             for module, name in self._weight_parameters():
                 marked = _marked_in_graph(getattr(module, name), self.eta)
                 if module is self and name == "weight":
                     weight = marked  # TorchScript drops what is not used
+        elif not is_dynamo_compiling() and _LAYER_ETA not in vars(weight) and _is_trained(weight):
+            setattr(weight, _LAYER_ETA, self.eta)  # one that `torch.func.functional_call` put here
         return weight
 
     def _weight_parameters(self) -> list[tuple[nn.Module, str]]:
@@ -102,6 +113,45 @@ class AdaptiveRateModule(nn.Module):
             )
 
 
+class _Slots:
+    """The etas of a module's parameters by name. It is copied and pickled with the module."""
+
+    def __new__(cls, *args: Any) -> Self:
+        slots = super().__new__(cls)
+        _slots.add(slots)
+        return slots
+
+    def __init__(self, module: nn.Module) -> None:
+        self.parameters = module._parameters
+        self.etas: dict[str, float | None] = {}
+
+    def marked(self) -> list[Tensor]:
+        """The present parameters, each with a mark."""
+        found: list[Tensor] = []
+        for name, eta in vars(self).get("etas", {}).items():
+            if (parameter := self.parameters.get(name)) is not None:
+                if _USER_ETA not in vars(parameter):
+                    _set_eta(parameter, eta)
+                self.etas[name] = vars(parameter)[_USER_ETA]
+                found.append(parameter)
+        return found
+
+
+def _note_parameter(module: nn.Module, name: str, parameter: Tensor | None) -> None:
+    if parameter is None or is_dynamo_compiling():
+        return
+    _owners[id(module)] = module
+    if _USER_ETA in vars(parameter):
+        vars(module).setdefault(_SLOTS, _Slots(module)).etas[name] = vars(parameter)[_USER_ETA]
+
+
+register_module_parameter_registration_hook(_note_parameter)
+
+
+def _is_trained(weight: Tensor) -> bool:
+    return weight.is_leaf and weight.requires_grad
+
+
 def _is_recording(weight: object) -> bool:
     """Whether this pass makes a graph that may outlive the layer, and be trained."""
     if isinstance(weight, torch.fx.Proxy) or is_exporting():
@@ -118,13 +168,22 @@ def adaptive_rate(parameter: Tensor, eta: float | None) -> None:
     """Rescale the parameter's gradient to L2 norm `eta * sqrt(numel)` before every optimizer step.
 
     For weights used with `adderops.functional`; on a layer's weight it overrides the layer's `eta`.
-    The mark belongs to this tensor and its deep or pickled copies. Mark a sharded model's parameters again.
+    Deep and pickled copies keep the mark, and so does whatever takes the parameter's place in its module.
     """
     check_eta(eta)
     if not (isinstance(parameter, Tensor) and parameter.is_leaf):
         raise TypeError(
             "adaptive_rate takes the parameter that the optimizer updates, which is a leaf tensor"
         )
+    _set_eta(parameter, eta)
+    holders = [*_owners.values(), *_live_layers()] if isinstance(parameter, nn.Parameter) else []
+    for module in holders:
+        for name, each in module._parameters.items():
+            if each is parameter:
+                _note_parameter(module, name, parameter)
+
+
+def _set_eta(parameter: Tensor, eta: float | None) -> None:
     setattr(parameter, _USER_ETA, eta)
     if type(parameter) is nn.Parameter:
         # Its own __deepcopy__ drops attributes. Without one, it is copied as it is pickled, which keeps them.
@@ -151,7 +210,8 @@ def _live_layers() -> list[AdaptiveRateModule]:
 def layer_weights() -> list[Tensor]:
     """Those that take the rate, in any model."""
     found = (getattr(module, name) for layer in _live_layers() for module, name in layer._weight_parameters())
-    return [weight for weight in dict.fromkeys(found) if eta_of(weight) is not None]
+    by_hand = (weight for slots in list(_slots) for weight in slots.marked())
+    return [weight for weight in dict.fromkeys([*found, *by_hand]) if eta_of(weight) is not None]
 
 
 def refresh(parameters: Iterable[Tensor]) -> None:
@@ -159,6 +219,8 @@ def refresh(parameters: Iterable[Tensor]) -> None:
     layers = _live_layers()
     for layer in layers:
         layer.mark_weight()
+    for slots in list(_slots):
+        slots.marked()
     for parameter in parameters:
         if "_fsdp_flattened" in vars(parameter) and (eta_of(parameter) or _holds_a_layer(parameter, layers)):
             raise RuntimeError(

@@ -19,6 +19,8 @@ _STEPS = 20
 _RATE, _GRADIENT, _DECAY, _FACTOR = 0.01, 0.2, 0.05, 16
 # These choose an implementation, not a formula.
 _IMPLEMENTATION = ("capturable", "differentiable", "foreach", "fused")
+# The key under which D-Adaptation, Prodigy and their kin keep the factor of the rate that they estimate.
+ESTIMATE = "d"
 
 
 class Normalising(NamedTuple):
@@ -26,6 +28,23 @@ class Normalising(NamedTuple):
 
     step: float  # in units of the learning rate
     decay_power: int  # of the learning rate in a decoupled weight decay: 1 in AdamW, 0 in Adam
+    one_rate: bool = False  # it refuses groups with different rates, since it estimates one for all
+
+
+class Intercepted(dict[str, Any]):
+    """A group whose `__setitem__` sees every write."""
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+
+class _Pinned(Intercepted):
+    """A group that keeps its rate, whatever a schedule inside the step writes."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key not in ("lr", ESTIMATE):
+            super().__setitem__(key, value)
 
 
 _known: dict[tuple[Any, ...], Normalising | None] = {}
@@ -64,20 +83,42 @@ def normalising(optimizer: Optimizer, group: dict[str, Any], device: torch.devic
 def _measured(
     make: Callable[[nn.Parameter], Any], flags: dict[str, bool], decays: bool, device: torch.device
 ) -> Normalising | None:
+    signs = torch.eye(4, dtype=torch.float32, device=device) * 2 - 1
+
     def move(
-        weight: float = 1, gradient: float = _GRADIENT, decay: float = 1e-9, rate: float = _RATE
+        weight: float = 1,
+        gradient: float = _GRADIENT,
+        decay: float = 1e-9,
+        rate: float = _RATE,
+        pinned: bool = True,
     ) -> float:
         """A step towards zero, in units of `_RATE`."""
-        signs = torch.eye(4, dtype=torch.float32, device=device) * 2 - 1
         parameter = nn.Parameter(weight * signs)
         optimizer = make(parameter)
-        optimizer.param_groups[0].update(flags, weight_decay=decay * decays, lr=rate)
+        group = optimizer.param_groups[0]
+        group.update(flags, weight_decay=decay * decays, lr=rate)
+        if ESTIMATE in group:
+            group[ESTIMATE] = 1.0
+        if pinned or ESTIMATE in group:
+            optimizer.param_groups[0] = _Pinned(group)
         for step in range(_STEPS):
             if step == _STEPS // 2:
                 start = parameter.clone()
             parameter.grad = gradient * signs
-            type(optimizer).step.__wrapped__(optimizer)  # without anyone's hooks
+            bare_step(optimizer)
         return ((start - parameter) * signs).mean().item() / (_STEPS // 2 * _RATE)
+
+    def refuses_two_rates() -> bool:
+        first, second = (nn.Parameter(signs.clone()) for _ in range(2))
+        first.grad, second.grad = signs.clone(), signs.clone()
+        optimizer = make(first)
+        optimizer.param_groups[0].update(flags)
+        optimizer.param_groups.append({**optimizer.param_groups[0], "params": [second], "lr": 2 * _RATE})
+        try:
+            bare_step(optimizer)
+        except (RuntimeError, ValueError, AssertionError):
+            return True
+        return False
 
     def by_decay(decay: float, rate: float = _RATE) -> float:
         return move(_FACTOR, decay=decay, rate=rate) - move(_FACTOR, rate=rate)
@@ -85,7 +126,15 @@ def _measured(
     usual = move()
     if not max(move(gradient=_FACTOR * _GRADIENT), move(_FACTOR)) < usual * _FACTOR**0.5:
         return None
+    if move(_FACTOR, pinned=False) > move(pinned=False) * _FACTOR**0.5 > 0:
+        return None  # the rate that it sets follows the weight's size
+    power = 0
     # A decay that joins the gradient is divided away with it. A decoupled one acts in proportion.
-    if not decays or not by_decay(2 * _DECAY) > 1.8 * (extra := by_decay(_DECAY)) > _FACTOR * _DECAY / 10:
-        return Normalising(usual, 0)
-    return Normalising(usual, round(math.log2(by_decay(_DECAY, 2 * _RATE) / extra)))
+    if decays and by_decay(2 * _DECAY) > 1.8 * (extra := by_decay(_DECAY)) > _FACTOR * _DECAY / 10:
+        power = round(math.log2(by_decay(_DECAY, 2 * _RATE) / extra))
+    return Normalising(usual, power, refuses_two_rates())
+
+
+def bare_step(optimizer: Any) -> None:
+    """Without anyone's hooks."""
+    type(optimizer).step.__wrapped__(optimizer)

@@ -86,6 +86,7 @@ def convert(
         report(table(len(plan.forms), len(plan.forms) + len(plan.kept), changes | _left(plan, old)))
     replacements = {old[name]: module for name, module in new.items()}
     model = stabilise(rewrite(model, [lambda _, module: replacements.get(module)]))
+    norms.keep_training(model, [*plan.forms, *behind])
     migration.install(model, plan.forms, planner.released_plan().forms, frozen, options)
     return model
 

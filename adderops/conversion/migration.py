@@ -13,10 +13,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from adderops.adaptive.following import following
 from adderops.checkpoint import with_ties
+from adderops.checkpoint_forms import is_own
+from adderops.checkpoint_kinds import holds_adder_weights
+from adderops.checkpoint_norms import NARROW, has_values, width
 from adderops.conversion import forms, norms
 from adderops.conversion.forms import Form
+from adderops.layers.form import CENTRED_KEY, enclosing_load, stored_forms
+from adderops.layers.fused_ghost import FusedGhost
 from adderops.layers.norms import stabilise
+from adderops.models.ghost import ConvNormAct
 from adderops.rewriting import copy_model, rewrite
 
 # A buffer of the model in today's structure, where no other key tells the two apart.
@@ -46,7 +53,36 @@ def install(
             layers, {name: copy_model(each).to_empty(device="cpu") for name, each in frozen.items()}, options
         )
         migration.mark(model)
+        migration.outlines = _outlines(model, layers, today.keys() & released.keys())
         model.register_load_state_dict_pre_hook(migration)
+
+
+def _outlines(
+    model: nn.Module, differing: Collection[str], converted: Collection[str]
+) -> dict[str, nn.Module]:
+    """Copies without values of the Ghost modules that one structure has free of adder layers.
+
+    `fuse` makes a program of such a module, from which its layers cannot be had again.
+    """
+    outlines = {}
+    for name, module in model.named_modules():
+        inside = f"{name}." if name else ""
+        if not any(each.startswith(inside) for each in differing) or any(
+            each.startswith(inside) for each in converted
+        ):
+            continue
+        if name and ("Ghost" in type(module).__name__ or type(module) is ConvNormAct):
+            outlines[name] = copy_model(module).to("meta")
+    return outlines
+
+
+def _refuse_adder_weights(_: nn.Module, __: Any, prefix: str, *___: Any) -> None:
+    """For a part of a state, or a state for a part of the model, neither of which can migrate."""
+    if (whole := enclosing_load()) and holds_adder_weights(whole[1], whole[0], prefix.removesuffix(".")):
+        raise RuntimeError(
+            f"{prefix}weight is an adder layer's, from a release in which convert built another structure. "
+            "The model takes that structure only if the whole state is loaded into the whole model"
+        )
 
 
 @dataclasses.dataclass
@@ -57,12 +93,16 @@ class Migration:
     frozen: dict[str, nn.Module]
     options: dict[str, Any]
     is_released: bool = False  # the structure that the model has now
+    outlines: dict[str, nn.Module] | None = None  # in today's structure
 
     def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         from adderops.conversion import refitting  # fusion imports this package
 
         own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        if not self._is_of_other_structure(own, model.state_dict()):
+        current = model.state_dict()
+        if self._keeps_a_stale_mark(model, own, current):
+            del own[MARK]
+        if not self._is_of_other_structure(own, current):
             return
         # Tried on a copy, so that a state which fits neither structure changes nothing.
         is_fused = refitting.is_fused(model)
@@ -70,9 +110,13 @@ class Migration:
         hooks = (getattr(each, "hook", None) for each in trial._load_state_dict_pre_hooks.values())
         twin = next(each for each in hooks if isinstance(each, Migration) and each.layers == self.layers)
         if is_fused:
-            trial = refitting.refitted(trial, twin.switch, own)
+            trial = refitting.refitted(trial, twin.switch, own, twin.unfused_ghosts(trial))
         else:
             twin.switch(trial)
+        # A state that was merged into the model's own still has the entries of the present structure.
+        needed = trial.state_dict()
+        left = [key for key in own.keys() - needed if key in current and is_own(own[key], current[key], True)]
+        given, own = [*own, MARK], {key: value for key, value in own.items() if key not in left}
         try:
             trial.load_state_dict(with_ties(own, trial), assign=not is_fused)
         except RuntimeError as error:
@@ -85,12 +129,31 @@ class Migration:
             ) from None
         if is_fused:
             refitting.become(model, trial)
-            for key in own:
-                del state[prefix + key]
             own = trial.state_dict()
         else:
-            self.switch(model)  # in place, so that the parameters stay those of any optimizer
+            with following(model):
+                self.switch(model)  # in place, so that the parameters stay those of any optimizer
+        for key in given:
+            state.pop(prefix + key, None)
         state |= {prefix + key: value for key, value in with_ties(own, model).items()}
+
+    def unfused_ghosts(self, model: nn.Module) -> dict[nn.Module, nn.Module]:
+        """For each Ghost program that holds a layer that differs, modules in the present structure."""
+        modules, found = dict(model.named_modules()), dict[nn.Module, nn.Module]()
+        for name, outline in (self.outlines or {}).items():
+            if isinstance(program := modules.get(name), FusedGhost):
+                module = copy_model(outline).to_empty(device=program.fine.device).eval()
+                for each in module.state_dict().values():
+                    each.fill_(1)
+                if self.is_released:
+                    inside = {
+                        k.removeprefix(f"{name}."): v
+                        for k, v in self.layers.items()
+                        if k.startswith(f"{name}.")
+                    }
+                    Migration(inside, {}, self.options).switch(module)
+                found[program] = module
+        return found
 
     def switch(self, model: nn.Module) -> None:
         """Gives the model its other structure, but for the modules that the user has replaced since."""
@@ -110,6 +173,12 @@ class Migration:
         self.mark(model)
 
     def mark(self, model: nn.Module) -> None:
+        for name, layer in model.named_modules():
+            # With an added norm in one structure, the keys would differ.
+            if {*self.layers.get(name, ())} == {Form.ORDINARY, Form.ADDER} and forms.form_of(
+                layer
+            ) == Form.ORDINARY:
+                layer.register_load_state_dict_pre_hook(_refuse_adder_weights)
         if self.is_released:
             model._buffers.pop(MARK, None)
         elif not self._telling():
@@ -120,11 +189,33 @@ class Migration:
         """The layers that have an added norm, and so other keys, in just one of the structures."""
         return [name for name, both in self.layers.items() if Form.NORMED in both]
 
+    def _keeps_a_stale_mark(self, model: nn.Module, state: dict[str, Any], current: dict[str, Any]) -> bool:
+        """Whether a state without the mark was merged into the model's own."""
+        if MARK not in state or MARK not in current:
+            return False
+        centred = stored_forms(model, state)
+        if any(centred.values()):  # 0.2.0 had only raw layers
+            return False
+        # A copy of the mark shows nothing, but the form's key beside a raw weight does.
+        if not (is_own(state[MARK], current[MARK]) or any(each + CENTRED_KEY in state for each in centred)):
+            return False
+        # The state may still be a raw one of today's, or have only edited weights. Their size tells.
+        weights = {name: (state.get(f"{name}.weight"), current.get(f"{name}.weight")) for name in self.layers}
+        return all(
+            has_values(stored)
+            and not is_own(stored, own)
+            and (width(stored) > NARROW) == (self.layers[name][1] != Form.ORDINARY)
+            for name, (stored, own) in weights.items()
+        )
+
     def _is_of_other_structure(self, state: Collection[str], current: Collection[str]) -> bool:
-        def has(keys: Collection[str], module: str) -> bool:
-            return any(key.startswith(f"{module}.") for key in keys)
+        def is_normed(keys: Collection[str], module: str) -> set[bool]:
+            """Both answers for a state that was merged from both structures, and none without the layer."""
+            rests = {key.removeprefix(f"{module}.") for key in keys if key.startswith(f"{module}.")}
+            return {each.startswith(("0.", "1.")) for each in rests}
 
         if not self._telling():
             return (MARK in state) != (MARK in current)
-        stored = [name for name in self._telling() if has(state, name) and has(current, name)]
-        return bool(stored) and all(has(state, f"{name}.1") != has(current, f"{name}.1") for name in stored)
+        both = [(is_normed(state, name), is_normed(current, name)) for name in self._telling()]
+        foreign = [bool(stored - present) for stored, present in both if stored and present]
+        return bool(foreign) and all(foreign)

@@ -1,5 +1,7 @@
 """The norms that `convert` adds, and what it does to those that it finds behind a new layer."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from adderops.layers import fusible
 from adderops.layers.norms import StableBatchNorm1d, StableBatchNorm2d
+from adderops.rewriting import copy_model
 
 # Running statistics of single samples follow about the last 50. Torch's 10 are too few for a variance.
 _SAMPLE_MOMENTUM = 0.02
@@ -91,6 +94,35 @@ def renew(norm: Any, training: bool) -> bool:
         norm.reset_parameters()
         return True
     return stale
+
+
+def keep_training(model: nn.Module, names: Sequence[str]) -> None:
+    """Exempts these modules from a `train` method that freezes them, as many detectors' backbones have."""
+    for path, module in model.named_modules():
+        prefix = path and f"{path}."
+        inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+        if inside and type(module).train is not nn.Module.train:
+            (trial := copy_model(module)).train()
+            frozen = [name for name, each in trial.named_modules() if name in inside and _is_frozen(each)]
+            if frozen:
+                vars(module)["train"] = functools.partial(_train, module, frozen)
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    trains = all(each.training for each in module.modules())
+    return not (trains and all(each.requires_grad for each in module.parameters()))
+
+
+def _train(module: nn.Module, exempt: Sequence[str], mode: bool = True) -> nn.Module:
+    """Pickled models name this function."""
+    modules = [each for name, each in module.named_modules() if name in exempt]
+    trainable = [parameter for each in modules for parameter in each.parameters() if parameter.requires_grad]
+    type(module).train(module, mode)
+    for each in modules:
+        each.train(mode)
+    for parameter in trainable:
+        parameter.requires_grad_()
+    return module
 
 
 def start_at_zero(norm: Any) -> bool:

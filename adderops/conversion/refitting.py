@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from adderops.acceleration import accelerate
 from adderops.conversion import forms
-from adderops.fusion import adder, loading
+from adderops.fusion import PASSES, loading
 from adderops.layers import rewired
 from adderops.layers.fused_adder import FusedAdder, MergedAdder
 from adderops.layers.quantized import QuantizedAdder
@@ -25,12 +26,22 @@ def is_fused(model: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def refitted(model: nn.Module, change: Callable[[nn.Module], None], state: Mapping[str, Any]) -> nn.Module:
-    """`change` gets the unfused model. The layers that are quantized in `state` are so in the result."""
+def refitted(
+    model: nn.Module,
+    change: Callable[[nn.Module], None],
+    state: Mapping[str, Any],
+    ghosts: Mapping[nn.Module, nn.Module],
+) -> nn.Module:
+    """`change` gets the unfused model. The layers that are quantized in `state` are so in the result.
+
+    `ghosts` has the modules to put in the place of Ghost programs.
+    """
     fused = [each for each in model.modules() if isinstance(each, FusedAdder)]
-    model = rewrite(model, [_unfused])
+    ghosts = {program: accelerate(module) for program, module in ghosts.items()}
+    model = rewrite(model, [lambda _, module: ghosts.get(module), _unfused])
     change(model.to(fused[0].scale.dtype))
-    model = adder.fuse_all(model)
+    for each in PASSES:
+        model = each(model)
     if any(isinstance(each, QuantizedAdder) for each in fused):
         model = structure.with_every_adder_fused(model)
         for name, layer in model.named_modules():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from adderops import checkpoint_forms
 from adderops.fusion import settling
 from adderops.layers.form import CENTRED_KEY
 from adderops.layers.fused_adder import Affine, FusedAdder, raw_bias
@@ -30,6 +31,7 @@ def merge_state(
     modules, stored = dict(module.named_modules(remove_duplicate=False)), dict(state)
     # A layer's places are numbered in turn, so where one is missing, the others' numbers mean nothing.
     apart = {layer for layer, name, _ in merges if f"{prefix}{layer}.{name}.bias" not in stored}
+    _settle_forms(module, stored, prefix, apart)
     for layer, name, (keys, eps) in merges:
         target, own = modules.get(f"{layer}.{name}"), f"{prefix}{layer}."
         if target is None or not (layer in apart or _has_no_norm(stored, f"{own}{name}.")):
@@ -43,6 +45,17 @@ def merge_state(
             if merged and isinstance(target, FusedAdder):
                 state.pop(own + "weight", None)
                 state.pop(own + CENTRED_KEY, None)
+
+
+def _settle_forms(module: nn.Module, stored: dict[str, Any], prefix: str, layers: set[str]) -> None:
+    """Leaves the form's key with just those of the layers that are centred."""
+    modules = dict(module.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False))
+    firsts = {prefix + layer: modules.get(f"{prefix}{layer}.fused0") for layer in layers}
+    weights = {name: ("weight", each.weight) for name, each in firsts.items() if type(each) is FusedAdder}
+    for own, centred in checkpoint_forms.decide(stored, modules, weights).items():
+        stored.pop(own + CENTRED_KEY, None)
+        if centred:
+            stored[own + CENTRED_KEY] = torch.ones(())
 
 
 def _merged(
