@@ -213,6 +213,13 @@ def test_a_rate_that_is_set_inside_the_step_is_multiplied(write, rate, base, apa
         scheduled.param_groups[0]["lr"] = decayed(step)
         twin.load_state_dict(model.state_dict())
         found, expected = run(model, optimizer, [step]), run(twin, scheduled, [step])
+        if step == 3:  # resumes
+            state, optimizer = (
+                optimizer.state_dict(),
+                Scheduled([{"params": each["params"]} for each in optimizer.param_groups]),
+            )
+            optimizer.load_state_dict(state)
+            optimizer.steps = 4
         if step:  # the first shows that it sets the rate
             assert_close(found, expected)
     for group in optimizer.param_groups:

@@ -28,14 +28,8 @@ _GAIN, _MAX_RATE = 1500, 0.3
 # An optimizer with smaller steps than this, in units of its rate, is one whose usual rate is 1, as Adadelta.
 _SMALL_STEP = 0.01
 # Keys in a user's group, and so in the optimizer's state dict. Each is there only if needed: the largest
-# rate so far, and what the optimizer wrote into the adder weights' part of the group.
-_PEAK, _WRITTEN = "adder_peak_lr", "adder_group"
-
-
-# The entries that differ for adder weights.
-_RATES = "lr", "weight_decay"
-
-
+# rate so far, what the optimizer wrote into the adder weights' part of the group, and that it writes rates.
+_PEAK, _WRITTEN, _SETS_RATES = "adder_peak_lr", "adder_group", "adder_sets_lr"
 # The entries that differ for adder weights.
 _RATES = "lr", "weight_decay"
 
@@ -91,6 +85,8 @@ class StandIn:
 
     def prepare(self, optimizer: Optimizer, etas: Mapping[int, float]) -> bool:
         """Whether the step needs the stand-in. `etas` goes by the parameters' ids."""
+        if self._writes_rates is None and any(_SETS_RATES in each for each in optimizer.param_groups):
+            self._writes_rates = True  # a resumed run
         if not self._is_torchs:
             self._peaks = {id(each): each.get(_PEAK, 0.0) for each in optimizer.param_groups}
         split = [_split(optimizer, group, etas) for group in optimizer.param_groups]
@@ -152,7 +148,7 @@ class StandIn:
     def _hand_back(self, part: _Part, group: Group, written: Group) -> None:
         rates = {key: written.pop(key) for key in _RATES if key in written}
         if rates and part.kind and not self._is_torchs:
-            self._writes_rates = True
+            self._writes_rates = part.source[_SETS_RATES] = True
             if not isinstance(group, _Watched):
                 group = self._watched(part)
                 group.update(rates)

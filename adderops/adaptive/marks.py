@@ -160,7 +160,8 @@ def _is_recording(weight: object) -> bool:
 
 
 def check_eta(eta: float | None) -> None:
-    if eta is not None and not (isinstance(eta, numbers.Real) and 0 < eta < math.inf):
+    # Every step checks each weight's, and the abstract class is slow to ask.
+    if eta is not None and not ((type(eta) is float or isinstance(eta, numbers.Real)) and 0 < eta < math.inf):
         raise ValueError(f"eta must be a positive number or None, got {eta!r}")
 
 

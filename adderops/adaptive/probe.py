@@ -108,17 +108,17 @@ def _measured(
             bare_step(optimizer)
         return ((start - parameter) * signs).mean().item() / (_STEPS // 2 * _RATE)
 
-    def refuses_two_rates() -> bool:
+    def takes_a_second_group(rate: float) -> bool:
         first, second = (nn.Parameter(signs.clone()) for _ in range(2))
         first.grad, second.grad = signs.clone(), signs.clone()
         optimizer = make(first)
         optimizer.param_groups[0].update(flags)
-        optimizer.param_groups.append({**optimizer.param_groups[0], "params": [second], "lr": 2 * _RATE})
+        optimizer.param_groups.append({**optimizer.param_groups[0], "params": [second], "lr": rate})
         try:
             bare_step(optimizer)
-        except (RuntimeError, ValueError, AssertionError):
-            return True
-        return False
+        except Exception:
+            return False
+        return True
 
     def by_decay(decay: float, rate: float = _RATE) -> float:
         return move(_FACTOR, decay=decay, rate=rate) - move(_FACTOR, rate=rate)
@@ -132,7 +132,7 @@ def _measured(
     # A decay that joins the gradient is divided away with it. A decoupled one acts in proportion.
     if decays and by_decay(2 * _DECAY) > 1.8 * (extra := by_decay(_DECAY)) > _FACTOR * _DECAY / 10:
         power = round(math.log2(by_decay(_DECAY, 2 * _RATE) / extra))
-    return Normalising(usual, power, refuses_two_rates())
+    return Normalising(usual, power, takes_a_second_group(_RATE) and not takes_a_second_group(2 * _RATE))
 
 
 def bare_step(optimizer: Any) -> None:
