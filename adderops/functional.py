@@ -96,7 +96,7 @@ def _call(
     input, weight, bias = adder_output.plain(tensors[0]), *tensors[1:]
     if not centred:
         output = repeats.call(lower, (input, weight, bias), (*geometry, adder_conv.forward, *modes))
-        return adder_output.wrap(output, (weight,))
+        return adder_output.wrap(output, weight)
     # The sums are float32 at least, and only the centred result is rounded.
     output = repeats.call(
         lower, (input, _widened(weight), _widened(bias)), (*geometry, centred_conv.forward, *modes)
@@ -105,7 +105,7 @@ def _call(
         output = output.to(torch.get_autocast_dtype(output.device.type))
     elif input.dtype == weight.dtype != output.dtype:
         output = output.to(input.dtype)
-    return adder_output.wrap(output)
+    return adder_output.wrap(output, weight, centred=True)
 
 
 def _widened(parameter: Any) -> Any:

@@ -79,6 +79,23 @@ def sharded():
     assert_steps_of_one_large_batch(train(model))
 
 
+def sharded_running_means_follow_each_step():
+    for parametrized in (False, True):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(adderops.AdderConv2d(16, 5, 3), torch.nn.BatchNorm2d(5))
+        if parametrized:
+            torch.nn.utils.parametrizations.weight_norm(model[0])
+        whole, x = copy.deepcopy(model), torch.randn(8, 16, 5, 5)
+        for module in (model[0], model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+        for each in (model, whole):
+            optimizer = torch.optim.SGD(each.parameters(), 0.1, weight_decay=1)
+            for _ in range(2):
+                each(x).sin().sum().backward()
+                optimizer.step()
+        assert_close(model[1].running_mean, whole[1].running_mean, atol=1e-2, rtol=0)
+
+
 def flat_parameters_are_refused():
     for use_orig_params in (False, True):
         wrap = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
@@ -95,6 +112,7 @@ CHECKS = (
     ddp,
     zero,
     sharded,
+    sharded_running_means_follow_each_step,
     flat_parameters_are_refused,
     zero_inside_backward_is_refused,
 )

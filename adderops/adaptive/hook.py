@@ -13,10 +13,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from adderops.adaptive import copies, marks
+from adderops.adaptive import copies, derived, marks
 from adderops.adaptive.boosting import StandIn
 from adderops.adaptive.rescaling import rescale
-from adderops.ops import running_statistics
+from adderops.ops import following
 
 # An attribute of the optimizer, which neither its state dict nor its pickle holds.
 _RECORD = "_adderops_record"
@@ -30,7 +30,8 @@ class _Record:
         # A mark is lost with the attributes, which `torch.utils.swap_tensors` exchanges under a parameter.
         self._attributes = list(map(vars, parameters))
         self.copies, self.stand_in = copies.Copies(parameters), StandIn(optimizer)
-        self.moves: running_statistics.Moves | None = None
+        self.layers = derived.layers_with(parameters)
+        self.step: following.Step | None = None
         self._takes_closure = "closure" in _first_argument(type(optimizer))
 
     def describes(self, parameters: Sequence[Tensor]) -> bool:
@@ -77,12 +78,12 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 def _with_gradients(
     optimizer: Optimizer,
     record: _Record,
-    pairs: Iterable[tuple[Tensor, Tensor]],
+    pairs: Sequence[tuple[Tensor, Tensor]],
     etas: Iterable[tuple[Tensor, float]],
 ) -> None:
     # GradScaler leaves a fused optimizer's gradients scaled, and hands it the factor.
     rescale(etas, getattr(optimizer, "grad_scale", None))
-    record.moves = running_statistics.before_step(pairs) or record.moves
+    record.step = following.Step(pairs, derived.weights_of(record.layers, record.copies.found)) or record.step
 
 
 @torch._disable_dynamo
@@ -91,9 +92,9 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if record is None or optimizer is record.stand_in.optimizer:
         return
     record.stand_in.finish(optimizer)
-    moves, record.moves = record.moves, None
-    if moves is not None:
-        running_statistics.after_step(moves)
+    step, record.step = record.step, None
+    if step is not None:
+        step.finish()
 
 
 def _followed_by(closure: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:

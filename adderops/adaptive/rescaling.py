@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adderops.adaptive import copies, marks
+from adderops.adaptive import copies, derived, marks
+from adderops.ops import following
 
 _MIN_NORM = 1e-12
 
@@ -21,6 +22,8 @@ def rescale_gradients(model: nn.Module) -> None:
     etas = [(each, eta) for each in parameters if (eta := marks.eta_of(each))]
     copies.note_rescaled(weight for weight, _ in etas)
     rescale(etas)
+    weights = derived.weights_of(derived.layers_with(parameters))
+    following.Step([(each, each) for each in parameters], weights).finish_later()
 
 
 @torch.no_grad()

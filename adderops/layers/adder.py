@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from adderops import functional
 from adderops.adaptive import check_eta
+from adderops.adaptive.derived import FollowedModule
 from adderops.backends.interface import ConvGeometry
 from adderops.layers.form import AdderModule
 from adderops.ops import adder_output, layout
@@ -19,7 +20,7 @@ _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _AUTHORS_NAMES = {"adder": "weight", "b": "bias"}
 
 
-class AdderLayer(AdderModule):
+class AdderLayer(FollowedModule, AdderModule):
     """The parameters and gradient options that every adder layer has."""
 
     bias: nn.Parameter | None
@@ -110,7 +111,7 @@ class _AdderConv(AdderLayer):
         if self.padding_mode != "zeros":
             input, padding = pad_sides(input, self._padding_per_side(), self.padding_mode), (0,) * self._axes
         convolve = functional.adder_conv2d if self._axes == 2 else functional.adder_conv1d
-        return convolve(
+        output = convolve(
             input,
             self.marked_weight(),
             self.bias,
@@ -122,6 +123,7 @@ class _AdderConv(AdderLayer):
             input_grad=self.input_grad,
             weight_grad=self.weight_grad,
         )
+        return output if self._weight_key is None else adder_output.keyed(output, self._weight_key)
 
     def extra_repr(self) -> str:
         return self._listing(
@@ -186,7 +188,7 @@ class AdderLinear(AdderLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         self.check_optimizer()
-        return functional.adder_linear(
+        output = functional.adder_linear(
             input,
             self.marked_weight(),
             self.bias,
@@ -194,6 +196,7 @@ class AdderLinear(AdderLayer):
             input_grad=self.input_grad,
             weight_grad=self.weight_grad,
         )
+        return output if self._weight_key is None else adder_output.keyed(output, self._weight_key)
 
     def extra_repr(self) -> str:
         return self._listing(f"in_features={self.in_features}, out_features={self.out_features}")

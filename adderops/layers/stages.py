@@ -8,13 +8,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from adderops import backends
 from adderops.layers import fusible
-from adderops.ops import adder_output
+from adderops.ops import adder_output, following
 from adderops.ops.bilinear import DTYPES
 from adderops.ops.ghost import call_ghost
 from adderops.ops.ghost_call import NO_NORM, PRECISION, convolved_dtype
 from adderops.ops.ghost_module import call_module
+from adderops.ops.offsets import Offsets
 from adderops.ops.pointwise import channel_scale, covers, gated, pointwise
-from adderops.ops.running_statistics import Offsets, Tracked
+from adderops.ops.running_statistics import Tracked
 
 _AFFINE = ("weight", "bias")
 _STATE = (*_AFFINE, "running_mean", "running_var")
@@ -140,6 +141,8 @@ def fused(
     tracked = _tracked(first, offsets), _tracked(second, None)
     if primary is None:
         output = call_ghost(*arguments, tracked=tracked)[0]
+        if offsets:
+            following.settle()
     else:
         output = call_module(primary, *arguments, tracked=tracked)[0]
     return output if inside else add(output, residual)

@@ -2,8 +2,11 @@
 
 The subclass sends torch's norms to norms.py. It survives the operations that commonly stand between a layer
 and its norm. All others, the norms among them, give plain tensors.
+
+An output that belongs to another subclass keeps that class, and does the same through a `_Guest`.
 """
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -13,27 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode, has_torch_function
 
-from adderops.ops import norms
+from adderops.ops import following, norms, offset_rules
 from adderops.ops.dispatch import is_exporting, is_exporting_onnx
-from adderops.ops.running_statistics import Offsets
+from adderops.ops.offset_rules import RULES
+from adderops.ops.offsets import ABSENT, WHOLE, Offsets, Term, bundled
 
-# Operations go by name, which a function, a method, its in-place form and its aten operator share.
-# These hand each channel's offset on.
-_PRESERVING = """
-    alias clone contiguous cpu cuda detach double float to type type_as
-    flatten movedim permute reshape reshape_as squeeze transpose unflatten unsqueeze view view_as
-    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d amax mean
-    avg_pool1d avg_pool2d max_pool1d max_pool2d dropout dropout1d dropout2d feature_dropout
-    interpolate upsample_bilinear2d upsample_nearest2d pad add iadd radd cat concat concatenate
-"""
-# These scale it, or move it to other channels.
-_ALTERING = """
-    abs div idiv imul isub itruediv mul neg rmul sub sum truediv
-    chunk getitem index_select narrow pixel_shuffle pixel_unshuffle select slice split split_with_sizes stack
-    elu gelu hardswish hardtanh leaky_relu mish prelu relu relu6 silu
-"""
-_KEEPS_OFFSETS = dict.fromkeys(_PRESERVING.split(), True) | dict.fromkeys(_ALTERING.split(), False)
 # These take only a dtype or a shape from their second tensor.
 _CASTS = "to", "type_as", "reshape_as", "view_as"
 
@@ -46,8 +35,13 @@ def _spellings(name: str) -> Iterator[Any]:
 
 
 _NAMES = {
-    each: name for name in (*_KEEPS_OFFSETS, *norms.NAMES) for each in _spellings(name) if callable(each)
+    each: name for name in (*RULES, *norms.NAMES) for each in _spellings(name) if callable(each)
 }
+del _NAMES[Tensor.__rsub__]  # Dynamo's guards fail on this key
+
+
+def _name_of(func: Any) -> str:
+    return _NAMES.get(func) or ("rsub" if getattr(func, "__name__", "") == "__rsub__" else "")
 
 
 # Guards tell a graph's inputs apart by address, so these must outlive them. They go with the next output.
@@ -63,6 +57,11 @@ def _set_offsets(tensor: Any, offsets: Offsets) -> None:
     tensor._adder_offsets = offsets
     if not is_dynamo_compiling():
         _graph_inputs.clear()
+
+
+def _as_one_term(tensor: Any) -> Offsets:
+    offsets = tensor._adder_offsets = bundled(tensor._adder_offsets)
+    return offsets
 
 
 class _AtGraphBoundary:
@@ -84,27 +83,26 @@ class _AtGraphBoundary:
 class AdderOutput(Tensor):
     """Prints, copies and pickles as a plain tensor."""
 
-    _adder_offsets = Offsets()
+    _adder_offsets: Offsets = ()
     _made_in_graph = _AtGraphBoundary(lambda _: False)
     # A graph takes this in the subclass's place, on which torch's check of a first call would raise.
     _as_input = _AtGraphBoundary(_graph_input)
-    # Only the latest layer's enters a graph. A residual stream's grow, and would recompile every block.
-    _offsets_in_graph = _AtGraphBoundary(
-        lambda self: Offsets(self._adder_offsets.weights[-1:], self._adder_offsets.starts[-1:]),
-        _set_offsets,
-    )
+    _offsets_in_graph = _AtGraphBoundary(_as_one_term, _set_offsets)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = _NAMES.get(func, ""), kwargs or {}
+        name, kwargs = _name_of(func), kwargs or {}
         if name in norms.NAMES and args and isinstance(args[0], cls):
             return norms.call(name, func, offsets_of(args[0]), (plain(args[0]), *args[1:]), kwargs)
         # Another subclass has its own rules, and Dynamo traces all of torch only on plain tensors.
         if is_dynamo_compiling() or any(kind not in (cls, Tensor) for kind in types):
-            result = func(*map(_all_plain, args), **{key: _all_plain(each) for key, each in kwargs.items()})
-        else:
-            result = Tensor.__torch_function__(func, (), args, kwargs)
-        return _handed_on(name, result, args, kwargs)
+            operands = [_all_plain(each) for each in args]
+            result = func(*operands, **{key: _all_plain(each) for key, each in kwargs.items()})
+            output = _handed_on(name, result, args, kwargs)
+            if is_dynamo_compiling() and type(output) is cls and args and type(args[0]) is cls and result is operands[0]:
+                args[0]._offsets_in_graph = output._offsets_in_graph  # the operation was in place
+            return output
+        return _handed_on(name, Tensor.__torch_function__(func, (), args, kwargs), args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._as_stored())
@@ -142,20 +140,98 @@ for _name, _method in vars(Tensor).items():
         setattr(AdderOutput, _name, _redeclared(_name, _method))
 
 
-def wrap(output: Tensor, weights: Sequence[Tensor] = ()) -> Tensor:
-    """A layer's new output as an `AdderOutput`. `weights` holds the layer's weight if its form is raw."""
+class _Guest:
+    """The `__torch_function__` of one tensor of another subclass. Torch asks the tensor before its class.
+
+    The class still handles every call, and does not see this attribute while it does.
+    """
+
+    def __init__(self, offsets: Offsets = ()) -> None:
+        self.offsets = offsets
+
+    def __call__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name_of(func), kwargs or {}
+        found = {id(each): each for each in _tensors((args, kwargs)) if _guest_of(each)}.values()
+        kinds = [type(each) for each in found if _guest_of(each) is self]
+        kind = kinds[0] if kinds else next(each for each in types if each is not Tensor)
+        offsets = offsets_of(args[0]) if name in norms.NAMES and args else None
+        guests = [vars(each).pop(_HANDLER, self) for each in found]
+        try:
+            with contextlib.nullcontext() if offsets is None else _OurNorms(offsets):
+                result = kind.__torch_function__(func, types, args, kwargs)
+        finally:
+            for each, guest in zip(found, guests, strict=True):
+                guest.move_into(each)
+        return _handed_on(name, result, args, kwargs)
+
+    def move_into(self, tensor: Tensor) -> None:
+        tensor.__dict__ = {**vars(tensor), _HANDLER: self}  # other tensors, or a pickle, may share the old one
+
+    def __reduce__(self) -> Any:
+        """For a class that copies its attributes itself."""
+        return _Guest, ()
+
+
+_HANDLER = "__torch_function__"
+
+
+def _guest_of(tensor: Any) -> _Guest | None:
+    guest = getattr(tensor, _HANDLER, None)
+    return guest if type(guest) is _Guest else None
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(each)
+
+
+class _OurNorms(TorchFunctionMode):
+    """Takes over a norm once another subclass has handed it on to torch."""
+
+    def __init__(self, offsets: Offsets) -> None:
+        super().__init__()
+        self._offsets = offsets
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name_of(func), kwargs or {}
+        if name in norms.NAMES and args:
+            return norms.call(name, func, self._offsets, (args[0].as_subclass(Tensor), *args[1:]), kwargs)
+        return func(*args, **kwargs)
+
+
+def wrap(output: Tensor, weight: Tensor | None = None, centred: bool = False) -> Tensor:
+    """A layer's new output as an `AdderOutput`."""
     if is_exporting():
         if not is_exporting_onnx():
-            output = _wrap_in_graph(output, weights)
+            output = _wrap_in_graph(output, weight, centred)
         if is_dynamo_compiling():
             return output
-    return _adopted(output, Offsets.of(weights))
+    return _from_layer(output, weight, centred)
 
 
-def offsets_of(tensor: Tensor) -> Offsets | None:
+def _from_layer(output: Tensor, weight: Tensor | None, centred: bool) -> Tensor:
+    following.settle()
+    if weight is None:
+        return _adopted(output, ())
+    return _adopted(output, (Term(weight, ABSENT if centred else WHOLE, weight.dim() == 2),))
+
+
+def keyed(output: Tensor, key: Tensor) -> Tensor:
+    """A layer's output, whose weight goes by this key. An exported program has no layer to measure it."""
+    if isinstance(output, Tensor) and not is_exporting() and (offsets := offsets_of(output)):
+        return _adopted(plain(output) if is_dynamo_compiling() else output, (Term(key, offsets[0].share, offsets[0].channels_last),))
+    return output
+
+
+def offsets_of(tensor: Any) -> Offsets | None:
     """None unless the tensor comes from an adder layer."""
-    if is_dynamo_compiling() and type(tensor) is AdderOutput:
-        return tensor._offsets_in_graph
+    if type(tensor) is AdderOutput:
+        return tensor._offsets_in_graph if is_dynamo_compiling() else tensor._adder_offsets
+    if type(tensor) is not Tensor and not is_dynamo_compiling() and (guest := _guest_of(tensor)):
+        return guest.offsets
     return getattr(tensor, "_adder_offsets", None)
 
 
@@ -174,54 +250,58 @@ def _all_plain(value: Any) -> Any:
 
 
 def _adopted(tensor: Any, offsets: Offsets) -> Tensor:
-    """Changes a plain tensor's class. Another subclass keeps its own, and only our norms read its offsets."""
-    offsets = offsets if offsets.weights and tensor.requires_grad else Offsets()  # for a step that may follow
+    """Changes a plain tensor's class. Another subclass keeps its own."""
+    offsets = offsets if offsets and tensor.requires_grad else ()  # for a step that may follow
     if type(tensor) is Tensor and is_dynamo_compiling():
         tensor = tensor.as_subclass(AdderOutput)
         tensor._made_in_graph, tensor._offsets_in_graph = True, offsets
         return tensor
     if type(tensor) is Tensor:  # a view would make autograd copy for each later in-place operation
         tensor.__class__ = AdderOutput
+    elif _takes_a_guest(tensor):
+        _Guest(offsets).move_into(tensor)
+        return tensor
     _set_offsets(tensor, offsets)
     return tensor
 
 
+def _takes_a_guest(tensor: Any) -> bool:
+    """Not so a subclass that works below autograd, as fake tensors do. Only our norms read its offsets."""
+    kind = type(tensor)
+    return (
+        kind is not AdderOutput
+        and not is_dynamo_compiling()
+        and issubclass(kind, Tensor)
+        and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+        and has_torch_function((tensor,))
+    )
+
+
 def _handed_on(name: str, result: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if name not in _KEEPS_OFFSETS or (name in _CASTS and not isinstance(args[0], AdderOutput)):
+    if name not in RULES or (name in _CASTS and offsets_of(args[0]) is None):
         return result
-    offsets = _carried(name, args, kwargs) if _KEEPS_OFFSETS[name] else Offsets()
-    if type(result) in (tuple, list):
-        return type(result)([_passed_on(each, offsets) for each in result])
-    return _passed_on(result, offsets)
+    several = type(result) in (tuple, list)
+    results = result if several else (result,)
+    if not (results and _suits_a_norm(results[0])):
+        return result
+    carried = offset_rules.carried(offset_rules.Call(name, args, kwargs, results, offsets_of))
+    if several:
+        return type(result)([_adopted(each, own) for each, own in zip(results, carried, strict=True)])
+    return _adopted(result, carried[0])
 
 
-def _passed_on(result: Any, offsets: Offsets) -> Any:
-    suits_a_norm = type(result) is Tensor and result.dim() > 1 and result.is_floating_point()
-    return _adopted(result, offsets) if suits_a_norm or type(result) is AdderOutput else result
+def _suits_a_norm(result: Any) -> bool:
+    if type(result) is AdderOutput:
+        return True
+    return (type(result) is Tensor or _takes_a_guest(result)) and result.dim() > 1 and result.is_floating_point()
 
 
-def _carried(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Offsets:
-    """The offsets of the result of an operation that hands them on."""
-    joins = name in ("cat", "concat", "concatenate")
-    if not args or "alpha" in kwargs or (joins and (args[1] if len(args) > 1 else kwargs.get("dim")) != 1):
-        return Offsets()
-    weights: tuple[Tensor, ...] = ()
-    starts: tuple[int, ...] = ()
-    start = 0
-    for operand in args[0] if joins else args[: 2 if name.endswith("add") else 1]:
-        if isinstance(operand, AdderOutput) and (own := offsets_of(operand)):
-            weights, starts = weights + own.weights, starts + tuple([start + each for each in own.starts])
-        if joins and operand.dim() > 1:
-            start += operand.shape[1]
-    return Offsets(weights, starts)
-
-
-def _wrap_at_run_time(output: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    return _adopted(output.view_as(output), Offsets.of(weights))
+def _wrap_at_run_time(output: Tensor, weight: Tensor | None, centred: bool) -> Tensor:
+    return _from_layer(output.view_as(output), weight, centred)
 
 
 # An exported program records only operators, so one of them makes the subclass as the program runs.
 _library = torch.library.Library("adderops", "FRAGMENT")
-_library.define("adder_output(Tensor(a) output, Tensor[] weights) -> Tensor(a)")
+_library.define("adder_output(Tensor(a) output, Tensor? weight, bool centred) -> Tensor(a)")
 _library.impl("adder_output", _wrap_at_run_time, "CompositeImplicitAutograd")
 _wrap_in_graph: Callable[..., Tensor] = torch.ops.adderops.adder_output.default

@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adderops import backends
-from adderops.ops import layout
+from adderops.ops import following, layout
 from adderops.ops.dispatch import operators_allowed
 from adderops.ops.ghost import call_ghost
 from adderops.ops.ghost_call import NO_NORM, PRECISION
-from adderops.ops.running_statistics import Batch, Offsets, Tracked, update
+from adderops.ops.offsets import Offsets
+from adderops.ops.running_statistics import Batch, Tracked, update
 
 NAMES = ("batch_norm", "group_norm", "instance_norm", "batch_norm_gather_stats_with_counts")
 
@@ -78,6 +79,7 @@ def _batch_norm(input: Tensor, tracked: Tracked | None, norm: Arguments) -> Tens
         first, options = (weight, bias, None, None, norm.eps, True), (maps.shape[1], 1, True, "identity")
         arguments = maps, None, None, *first, *NO_NORM, *options, backends.chosen()
         output = call_ghost(*arguments, tracked=(tracked, None))[0]
+        following.settle()
     else:  # a shift changes neither the result nor its gradient
         var, mean = torch.var_mean(maps.detach().to(wide), (0, 2, 3), correction=0)
         shifted = maps - mean[:, None, None]

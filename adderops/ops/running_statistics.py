@@ -3,21 +3,22 @@
 A step moves an adder layer's outputs by far more than a convolution's, so torch's average of some ten
 batches describes weights that are long gone. Two things close the gap:
 
-- The raw form's offset, `-sum(abs(w))`, is known exactly. An optimizer step adds its change to the means.
+- The raw form's offset, `-sum(abs(w))`, is known exactly. Each step adds its change, in following.py.
 - For the rest, the momentum rises as far as the batch's sampling noise allows.
 """
 
 import functools
 import math
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from adderops.backends.ghost_interface import Running, Tracking
+from adderops.ops import following
 from adderops.ops.dispatch import operators_allowed
+from adderops.ops.offsets import Offsets, flattened, unflattened
 
 # How many samples of a batch estimate its noise. All would cost another pass over the maps.
 _SAMPLED = 8
@@ -26,23 +27,6 @@ _SAMPLED_PIXELS = 256
 # The drift to expect in a step, in deviations, and a margin for the error of the noise's estimate. Both are
 # fitted to SGD at the paper's rate, with batches of 8 to 128.
 _DRIFT, _MARGIN = 0.15, 2
-# For a loop that makes new buffers and takes no torch.optim step. A DenseNet's layer has up to 50.
-_MAX_FOLLOWERS = 256
-
-# The running means that await a weight's next step: by its storage, its place there, and their address.
-# A weak reference to the weight itself would stop `torch.utils.swap_tensors`.
-_followers: weakref.WeakKeyDictionary[Any, dict[Any, dict[int, Tensor]]] = weakref.WeakKeyDictionary()
-
-
-class Offsets(NamedTuple):
-    """The weights whose raw offsets a tensor holds, and the channel at which each one's filters start."""
-
-    weights: tuple[Tensor, ...] = ()
-    starts: tuple[int, ...] = ()
-
-    @staticmethod
-    def of(weights: Sequence[Tensor]) -> "Offsets":
-        return Offsets(tuple(weights), (0,) * len(weights))
 
 
 class Tracked(NamedTuple):
@@ -74,28 +58,46 @@ def update(tracked: Tracked, batch: Batch) -> None:
         return
     if momentum is None:
         momentum = 0.0 if count is None else count.to(batch.mean.dtype).reciprocal()
-    if _learns(tracked, batch.input, momentum):
-        momentum = _gain(batch, _register(tracked.mean, tracked.offsets)).clamp(min=momentum)
-    unbiased = batch.var * (batch.size / (batch.size - 1))
-    for running, value in ((tracked.mean, batch.mean), (tracked.var, unbiased)):
+    buffers = tracked.mean, tracked.var
+    values = batch.mean, batch.var * (batch.size / (batch.size - 1))
+    if not _learns(tracked, batch.input, momentum):
+        _move(buffers, values, momentum)
+    elif not (tracked.offsets and operators_allowed()):
+        _move(buffers, values, _gain(_scatter(batch), batch.mean - tracked.mean, momentum))
+    elif torch.compiler.is_compiling():
+        scatter = _scatter(batch)
+        least = (momentum, 0.0) if isinstance(momentum, Tensor) else (None, momentum)
+        ends = _follow_in_graph(buffers, values, scatter, *least, *flattened(tracked.offsets))
+        moved = ends[:2].lerp(ends[2:], _gain(scatter, ends[2] - ends[0], momentum))
+        for index, buffer in enumerate(buffers):
+            buffer.copy_(moved[index])
+    else:
+        own, adapts = _follow(*buffers, tracked.offsets, momentum)
+        _move(own, values, _gain(_scatter(batch), batch.mean - own[0], momentum) if adapts else momentum)
+        following.settle()
+
+
+def _move(buffers: Sequence[Tensor], values: Sequence[Tensor], gain: Any) -> None:
+    for running, value in zip(buffers, values, strict=True):
         # Torch's kernel counts no change either, so a graph from a pass in eval mode stays usable.
         running = running if torch.compiler.is_compiling() or torch.jit.is_tracing() else running.data
         if running.dtype == value.dtype:
-            running.lerp_(value, momentum)
+            running.lerp_(value, gain)
         else:
-            running.copy_(running.to(value.dtype).lerp(value, momentum))
+            running.copy_(running.to(value.dtype).lerp(value, gain))
 
 
 def for_kernel(tracked: Tracked | None, input: Tensor) -> Running | None:
-    """What makes the norm's own kernel do the `update`, unless no kernel can."""
+    """What makes the norm's own kernel do the `update`, unless no kernel can. `following.settle` ends it."""
     if tracked is None or not isinstance(momentum := tracked.momentum, float | int):
         return None
     if not _learns(tracked, input, momentum):
         return Running(*tracked[:3], Tracking(momentum))
-    if input.shape[0] == 1:
+    shape = input.shape
+    if shape[0] == 1:
         return None
-    _follow(tracked.mean, *tracked.offsets or ())
-    return Running(*tracked[:3], _catching_up(input.shape, momentum))
+    (mean, var), adapts = _follow(tracked.mean, tracked.var, tracked.offsets or (), momentum)
+    return Running(mean, var, tracked.count, _catching_up(shape, momentum) if adapts else Tracking(momentum))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -114,11 +116,18 @@ def _learns(tracked: Tracked, input: Tensor, momentum: Any) -> bool:
     )
 
 
-def _gain(batch: Batch, running_mean: Tensor) -> Tensor:
-    """A Kalman gain, `drift / (drift + noise)`, of variances that are summed over the channels.
+def _gain(scatter: Sequence[Tensor], distance: Tensor, momentum: Any) -> Tensor:
+    """A Kalman gain, `drift / (drift + noise)`, and the momentum at least.
 
     The drift is the usual one, plus as much of the squared distance to the batch as noise cannot explain.
     """
+    variance, noise = scatter
+    drift = (distance.square().sum() - noise).clamp(min=0) + _DRIFT**2 * variance
+    return (drift / (drift + noise)).nan_to_num().clamp(min=momentum)
+
+
+def _scatter(batch: Batch) -> tuple[Tensor, Tensor]:
+    """The variance of the batch and that of its mean, both summed over the channels."""
     input, variance = batch.input, batch.var.sum()
     noise = variance
     if input.shape[0] > 1:
@@ -126,8 +135,7 @@ def _gain(batch: Batch, running_mean: Tensor) -> Tensor:
         if input.dim() > 2:  # samples are independent, and their pixels are not
             samples = samples.mean(tuple(range(2, input.dim())), dtype=variance.dtype)
         noise = (samples - batch.mean).square().sum() * _noise_per_scatter(samples.shape[0], input.shape[0])
-    drift = ((batch.mean - running_mean).square().sum() - noise).clamp(min=0) + _DRIFT**2 * variance
-    return (drift / (drift + noise)).nan_to_num()
+    return variance, noise
 
 
 def _noise_per_scatter(samples: int, batch_size: int) -> float:
@@ -135,73 +143,53 @@ def _noise_per_scatter(samples: int, batch_size: int) -> float:
     return _MARGIN / samples / (batch_size - 1)
 
 
-def _register(running_mean: Tensor, offsets: Any) -> Tensor:
-    """Makes the running mean follow the next step of each weight, and returns it."""
-    if offsets.weights and torch.compiler.is_compiling():
-        return _follow_in_graph(running_mean, [each.detach() for each in offsets.weights], offsets.starts)
-    _follow(running_mean, *offsets)
-    return running_mean
+def _follow(mean: Tensor, var: Tensor, offsets: Offsets, momentum: Any) -> tuple[Sequence[Tensor], bool]:
+    """The statistics that this call moves, and whether by more than the momentum.
+
+    A cumulative average starts with a momentum of 1, which is all that `F.batch_norm` sees of it.
+    """
+    call = following.follow(mean, var, offsets, bool(momentum == 1)) if offsets else None
+    if call is None:
+        return (mean, var), True
+    turns, turn = call
+    if turns.rows is None:
+        return (mean, var), not turns.averaging
+    following.defer(functools.partial(turns.merge, mean, var))
+    return turns.rows[:, turn].unbind(), True
 
 
-def _follow(running_mean: Tensor, weights: Sequence[Tensor], starts: Sequence[int]) -> None:
-    for weight, start in zip(weights, starts, strict=True):
-        filters, channels = weight.shape[0], running_mean.shape[0]
-        if (
-            start + filters <= channels
-            and _is_real(weight)
-            and _is_real(running_mean)
-            and operators_allowed()
-        ):
-            part = running_mean if filters == channels else running_mean[start : start + filters]
-            places = _followers.setdefault(weight.untyped_storage(), {})
-            means = places.setdefault(weight.storage_offset(), {})
-            means[part.data_ptr()] = part
-            if len(means) > _MAX_FOLLOWERS:
-                del means[next(iter(means))]
+def _follow_at_run_time(
+    buffers: Sequence[Tensor],
+    values: Sequence[Tensor],
+    scatter: Sequence[Tensor],
+    share_of_all: Tensor | None,
+    momentum: Any,
+    tensors: Sequence[Tensor],
+    numbers: Sequence[float],
+) -> Tensor:
+    """The mean and variance that the graph is to move from, and those that it is to move towards.
+
+    They are the same where the update is not the usual one, and so is done here.
+    """
+    following.settle()
+    momentum = momentum if share_of_all is None else share_of_all
+    own, adapts = _follow(buffers[0], buffers[1], unflattened(tensors, numbers), momentum)
+    if own[0] is not buffers[0] or not adapts:
+        _move(own, values, _gain(scatter, values[0] - own[0], momentum) if adapts else momentum)
+        following.settle()
+        return torch.stack([*buffers, *buffers]).to(values[0].dtype)
+    return torch.stack([*buffers, *values]).to(values[0].dtype)
 
 
-@torch.library.custom_op("adderops::follow", mutates_args=())
-def _follow_in_graph(running_mean: Tensor, weights: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
-    """A graph sees real tensors only inside an operator. Using the result keeps the call in the graph."""
-    _follow(running_mean, weights, starts)
-    return running_mean.clone()
-
-
-_follow_in_graph.register_fake(lambda running_mean, *_: torch.empty_like(running_mean))
-
-
-def _is_real(tensor: Tensor) -> bool:
-    """Not so a sharded or fake tensor."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-
-
-class Moves(NamedTuple):
-    """What `after_step` needs."""
-
-    weights: list[Tensor]
-    magnitudes: Sequence[Tensor]  # `abs(w)` before the step
-    means: list[Iterable[Tensor]]
-
-
-@torch.no_grad()
-def before_step(pairs: Iterable[tuple[Tensor, Tensor]]) -> Moves | None:
-    """Each pair is a layer's weight, and the parameter that is stepped for it."""
-    weights, means = [], []
-    for weight, stepped in pairs if _followers else ():
-        places = _followers.get(weight.untyped_storage()) if weight.dim() > 1 and _is_real(weight) else None
-        if places and (own := places.pop(weight.storage_offset(), None)):
-            weights.append(stepped)
-            means.append(own.values())
-    return Moves(weights, torch._foreach_abs(weights), list(means)) if weights else None
-
-
-@torch.no_grad()
-def after_step(moves: Moves) -> None:
-    torch._foreach_sub_(list(moves.magnitudes), torch._foreach_abs(moves.weights))
-    means, shifts = [], []
-    for changes, own in zip(moves.magnitudes, moves.means, strict=True):
-        shift = changes.sum(tuple(range(1, changes.dim())))
-        for mean in own:
-            means.append(mean.data)
-            shifts.append(shift if shift.device == mean.device else shift.to(mean.device))
-    torch._foreach_add_(means, shifts)
+# A graph sees real tensors only inside an operator. Using the result keeps the call in the graph.
+_library = torch.library.Library("adderops", "FRAGMENT")
+_library.define(
+    "follow(Tensor[] buffers, Tensor[] values, Tensor[] scatter, Tensor? share_of_all, Scalar momentum, "
+    "Tensor[] tensors, float[] numbers) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.impl("follow", _follow_at_run_time, "CompositeExplicitAutograd")
+_follow_in_graph = torch.ops.adderops.follow.default
+torch.library.register_fake(
+    _follow_in_graph, lambda _, values, *rest: values[0].new_empty(4, values[0].shape[0]), lib=_library
+)
