@@ -163,6 +163,11 @@ def in_place(y, x):
     return x.mul_(0.5) + F.leaky_relu(y, inplace=True)
 
 
+def hooked(y, x):
+    y.register_hook(lambda grad: 3 * grad)
+    return y
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, input):
@@ -181,6 +186,8 @@ USES = {
     "split": lambda y, x: y.chunk(2, 1)[0] * y.split(4, dim=1)[1] + y[:, ::2] + y.max(1, keepdim=True).values,
     "shapes": lambda y, x: y.reshape(y.size(0), y.shape[1], -1).mT.contiguous().view(len(y), y.ndim, -1),
     "pooled": lambda y, x: F.interpolate(F.max_pool2d(y, 2), scale_factor=2.0),
+    "padded": lambda y, x: F.pad(y, (1, 1)) + F.rms_norm(y, (4,)).sum() + F.threshold(y, -2.0, 1.0).sum(),
+    "hooked": hooked,
     "types": lambda y, x: y.to(x.dtype).type_as(x).double() + (y > 0) + y.new_ones(1) + y.detach().long(),
     "python methods": lambda y, x: y.unflatten(1, (2, 4)).norm(dim=1),
     "custom function": lambda y, x: Doubled.apply(y),

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, has_torch_function
 
-from adderops.ops import following, norms, offset_rules
+from adderops.ops import following, norms, offset_rules, older_dynamo
 from adderops.ops.dispatch import is_exporting, is_exporting_onnx
 from adderops.ops.offset_rules import RULES
 from adderops.ops.offsets import ABSENT, WHOLE, Offsets, Term, bundled
@@ -85,6 +85,7 @@ class AdderOutput(Tensor):
 
     _adder_offsets: Offsets = ()
     _made_in_graph = _AtGraphBoundary(lambda _: False)
+    _made_from = _AtGraphBoundary(lambda _: None)
     # A graph takes this in the subclass's place, on which torch's check of a first call would raise.
     _as_input = _AtGraphBoundary(_graph_input)
     _offsets_in_graph = _AtGraphBoundary(_as_one_term, _set_offsets)
@@ -125,10 +126,26 @@ class AdderOutput(Tensor):
         return data.requires_grad_(self.requires_grad)
 
 
+def _hook_in_graph(tensor: Any, hook: Callable[..., Any]) -> Any:
+    """A hook on a plain alias would be lost for a graph's input, and under Dynamo 2.11 for any tensor."""
+    if not tensor._made_in_graph:
+        return _hook_after_a_break(tensor, hook)
+    # As a second output of the graph, the source would make torch take both from before the hook.
+    source, tensor._made_from = tensor._made_from, None
+    return _hook_after_a_break(tensor, hook) if source is None else source.register_hook(hook)
+
+
+@torch._disable_dynamo
+def _hook_after_a_break(tensor: Tensor, hook: Callable[..., Any]) -> Any:
+    return tensor.register_hook(hook)
+
+
 def _redeclared(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    def call(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
             return method(self, *args, **kwargs)
+        if name == "register_hook" and (older_dynamo.IS_OLDER or not self._made_in_graph):
+            return _hook_in_graph(self, *args, **kwargs)
         return _handed_on(name, getattr(plain(self), name)(*args, **kwargs), (self, *args), kwargs)
 
     return call
@@ -138,6 +155,7 @@ def _redeclared(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 for _name, _method in vars(Tensor).items():
     if inspect.isfunction(_method) and not _name.startswith("_"):
         setattr(AdderOutput, _name, _redeclared(_name, _method))
+older_dynamo.register()
 
 
 class _Guest:
@@ -253,9 +271,10 @@ def _adopted(tensor: Any, offsets: Offsets) -> Tensor:
     """Changes a plain tensor's class. Another subclass keeps its own."""
     offsets = offsets if offsets and tensor.requires_grad else ()  # for a step that may follow
     if type(tensor) is Tensor and is_dynamo_compiling():
-        tensor = tensor.as_subclass(AdderOutput)
-        tensor._made_in_graph, tensor._offsets_in_graph = True, offsets
-        return tensor
+        source = tensor if older_dynamo.IS_OLDER and tensor.requires_grad and torch.is_grad_enabled() else None
+        output: Any = (tensor if source is None else tensor.type_as(tensor)).as_subclass(AdderOutput)
+        output._made_in_graph, output._made_from, output._offsets_in_graph = True, source, offsets
+        return output
     if type(tensor) is Tensor:  # a view would make autograd copy for each later in-place operation
         tensor.__class__ = AdderOutput
     elif _takes_a_guest(tensor):
