@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from adderops.layers import fusible, stages
 from adderops.layers.adder import AdderLayer
+from adderops.ops.adder_output import for_our_norm
 from adderops.ops.norms import as_maps
 
 
@@ -24,12 +25,13 @@ class _Stable(_BatchNorm):
             return self._record(input)
         if not self.training and self.running_mean is not None:
             return super().forward(input)
-        self._check_input_dim(input)
-        maps = as_maps(input)
+        own = for_our_norm(input)
+        self._check_input_dim(own)
+        maps = own if own.dim() == 4 else as_maps(input)
         if not fusible.takes(maps):
             return super().forward(input.contiguous())  # which torch sums in float64
         output = stages.fused(maps, self, None, None, "identity", maps.shape[1], None)
-        return output if input.dim() == 4 else output.squeeze((2, 3) if input.dim() == 2 else 2)
+        return output if own.dim() == 4 else output.squeeze((2, 3) if own.dim() == 2 else 2)
 
     def _record(self, input: fx.Proxy) -> Any:
         """One node, as torch.fx makes of torch's norms. It has traced any hooks, which must not run twice."""

@@ -93,6 +93,8 @@ class AdderOutput(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
+        if not name and len(types) == 1 and not is_dynamo_compiling():  # such as `dim`, which every norm asks
+            return Tensor.__torch_function__(func, (), args, kwargs)
         if name in norms.NAMES and args and isinstance(args[0], cls):
             return norms.call(name, func, offsets_of(args[0]), (plain(args[0]), *args[1:]), kwargs)
         # Another subclass has its own rules, and Dynamo traces all of torch only on plain tensors.
@@ -232,7 +234,7 @@ def wrap(output: Tensor, weight: Tensor | None = None, centred: bool = False) ->
 
 def _from_layer(output: Tensor, weight: Tensor | None, centred: bool) -> Tensor:
     following.settle()
-    if weight is None:
+    if weight is None or not output.requires_grad:
         return _adopted(output, ())
     return _adopted(output, (Term(weight, ABSENT if centred else WHOLE, weight.dim() == 2),))
 
@@ -263,6 +265,15 @@ def plain(tensor: Any) -> Any:
     return tensor._as_input
 
 
+def for_our_norm(tensor: Tensor) -> Tensor:
+    """Plain but with its offsets, since each question to the subclass costs as much as a small operator."""
+    if type(tensor) is not AdderOutput or is_dynamo_compiling():
+        return tensor
+    alias: Any = tensor.as_subclass(Tensor)
+    alias._adder_offsets = tensor._adder_offsets
+    return alias
+
+
 def _all_plain(value: Any) -> Any:
     return type(value)(map(plain, value)) if type(value) in (tuple, list) else plain(value)
 
@@ -270,14 +281,17 @@ def _all_plain(value: Any) -> Any:
 def _adopted(tensor: Any, offsets: Offsets) -> Tensor:
     """Changes a plain tensor's class. Another subclass keeps its own."""
     offsets = offsets if offsets and tensor.requires_grad else ()  # for a step that may follow
-    if type(tensor) is Tensor and is_dynamo_compiling():
+    if type(tensor) is Tensor and not is_dynamo_compiling():
+        # A view would make autograd copy for each later in-place operation.
+        tensor.__class__, tensor._adder_offsets = AdderOutput, offsets
+        _graph_inputs.clear()
+        return tensor
+    if type(tensor) is Tensor:
         source = tensor if older_dynamo.IS_OLDER and tensor.requires_grad and torch.is_grad_enabled() else None
         output: Any = (tensor if source is None else tensor.type_as(tensor)).as_subclass(AdderOutput)
         output._made_in_graph, output._made_from, output._offsets_in_graph = True, source, offsets
         return output
-    if type(tensor) is Tensor:  # a view would make autograd copy for each later in-place operation
-        tensor.__class__ = AdderOutput
-    elif _takes_a_guest(tensor):
+    if _takes_a_guest(tensor):
         _Guest(offsets).move_into(tensor)
         return tensor
     _set_offsets(tensor, offsets)

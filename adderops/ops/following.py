@@ -5,16 +5,17 @@
   statistics of its own, known by its turn, and the norm's buffers hold their average.
 """
 
+import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from adderops.ops.offsets import Offsets, Share, part, spread, unbundled
+from adderops.ops.offsets import WHOLE, Offsets, Share, part, spread, unbundled
 
 # For a loop that makes new buffers and takes no step. A DenseNet's layer has up to 50 for each call.
 _MAX_FOLLOWERS = 4096
@@ -24,10 +25,13 @@ _MAX_TURNS = 256
 _WORTH_JOINING = 4
 
 _PLAIN = Tensor, nn.Parameter
+_Value = TypeVar("_Value")
 
 
 class Turns:
     """One norm's calls. It holds none of the norm's tensors, which can therefore be freed."""
+
+    __slots__ = "__weakref__", "averaging", "count", "rows", "stepped", "trained"
 
     def __init__(self) -> None:
         self.count = 0  # since the last step
@@ -36,15 +40,13 @@ class Turns:
         self.averaging = False  # since the statistics were reset, with no step
         self.rows: Tensor | None = None  # (2, turns, channels): each turn's mean and variance, if several
 
-    def take(self, mean: Tensor, var: Tensor, resets: bool) -> int:
-        """The turn of a new call."""
-        turn = self.count
-        self.count += 1
-        self.averaging |= resets
+    def take(self, mean: Tensor, var: Tensor) -> int:
+        """The turn of a call that is not the first, once it is counted."""
+        turn = self.count - 1
         if self.averaging or not self.stepped or turn >= _MAX_TURNS:
             self.rows = None
             return 0
-        if turn and (self.rows is None or turn == self.rows.shape[1]):
+        if self.rows is None or turn == self.rows.shape[1]:
             new = torch.stack((mean.detach(), var.detach()))[:, None]
             self.rows = torch.cat((new if self.rows is None else self.rows, new), 1)
         return turn
@@ -71,10 +73,9 @@ class _Follower(NamedTuple):
     scales: Sequence[Tensor]  # copies of the share's, since a compiled graph reuses its memory
 
 
-# Both go by a tensor's storage, then its place there. A weak reference to the tensor itself would stop
-# `torch.utils.swap_tensors`. These are the turns of each running mean, and what awaits each weight's step.
-_turns: weakref.WeakKeyDictionary[Any, dict[int, Turns]] = weakref.WeakKeyDictionary()
-_followers: weakref.WeakKeyDictionary[Any, dict[int, dict[Any, _Follower]]] = weakref.WeakKeyDictionary()
+# By address: the turns of each running mean, and what awaits each weight's step.
+_turns: dict[int, Turns] = {}
+_followers: dict[int, dict[Any, _Follower]] = {}
 # Those after frozen layers, for which any step counts.
 _untrained: weakref.WeakSet[Turns] = weakref.WeakSet()
 # What must happen before running statistics are next used.
@@ -96,28 +97,38 @@ def settle() -> None:
 
 def follow(mean: Tensor, var: Tensor, offsets: Offsets, resets: bool) -> tuple[Turns, int] | None:
     """Notes a norm's call, unless its buffers are fake or sharded. It `resets` them if its momentum is 1."""
-    if type(mean) not in _PLAIN:
+    if not (address := _address(mean)):
         return None
-    places, place = _turns.setdefault(mean.untyped_storage(), {}), mean.storage_offset()
-    turns = places.get(place) or places.setdefault(place, Turns())
-    turn = turns.take(mean, var, resets)
-    for index, (source, share, _) in enumerate(unbundled(offsets)):
-        if type(source) in _PLAIN and source.layout == torch.strided:
-            own = _followers.setdefault(source.untyped_storage(), {}).setdefault(source.storage_offset(), {})
+    turns = _turns.get(address) or _entered(_turns, mean, Turns())
+    if resets:
+        turns.averaging, turns.rows = True, None
+    turns.count += 1
+    turn = 0 if turns.count == 1 else turns.take(mean, var)
+    is_direct = len(offsets) == 1 and type(offsets[0].source) is nn.Parameter
+    for index, (source, share, _) in enumerate(offsets if is_direct else unbundled(offsets)):
+        if address := _address(source):
+            own = _followers.get(address)
+            if own is None:
+                own = _entered(_followers, source, {})
+            elif len(own) >= _MAX_FOLLOWERS:
+                del own[next(iter(own))]
             copies = share.scales and [each.detach().clone() for each in share.scales]
             own[turns, turn, index] = _Follower(turns, turn, mean, var, share, copies)
-            if len(own) > _MAX_FOLLOWERS:
-                del own[next(iter(own))]
     if not turns.trained:
         _untrained.add(turns)
     return turns, turn
 
 
-def _take_followers(source: Tensor) -> list[_Follower]:
-    if type(source) not in _PLAIN or source.layout != torch.strided:
-        return []
-    places = _followers.get(source.untyped_storage())
-    return list(places.pop(source.storage_offset(), {}).values()) if places else []
+def _address(tensor: Tensor) -> int:
+    """0 for a sharded, fake or sparse tensor."""
+    return tensor.data_ptr() if type(tensor) in _PLAIN and tensor.layout is torch.strided else 0
+
+
+def _entered(table: dict[int, _Value], tensor: Tensor, value: _Value) -> _Value:
+    """For as long as the storage lives. A weak reference to the tensor would stop `swap_tensors`."""
+    table[tensor.data_ptr()] = value
+    weakref.finalize(tensor.untyped_storage(), table.pop, tensor.data_ptr(), None)
+    return value
 
 
 class Derived(NamedTuple):
@@ -130,7 +141,6 @@ class Derived(NamedTuple):
 class Step:
     """Made just before weights change, and finished after."""
 
-    @torch.no_grad()
     def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]], derived: Iterable[Derived]) -> None:
         """Each pair is a tensor that may be a layer's weight, and the parameter that is stepped for it."""
         settle()
@@ -142,35 +152,46 @@ class Step:
         self._pairs = pairs
         for key, offset in derived:
             if followers := self._moved(key):
-                self._measured.append((offset, offset(), followers))
+                self._measure(offset, followers)
         for weight, stepped in pairs if _followers else ():
             if weight.dim() > 1 and (followers := self._moved(weight)):
-                if any([each.scales for each in followers]):
-                    offset = _measure(stepped)
-                    self._measured.append((offset, offset(), followers))
+                for each in followers:
+                    if each.scales:
+                        self._measure(functools.partial(offset_of, stepped), followers)
+                        break
                 else:
                     self._weights.append(stepped)
                     self._followers.append(followers)
-        self._magnitudes = list(torch._foreach_abs(self._weights)) if self._weights else []
+        self._magnitudes: list[Tensor] = []
+        if self._weights:
+            with torch.no_grad():
+                self._magnitudes += torch._foreach_abs(self._weights)
         if _untrained:
             for turns in _untrained:
                 if not turns.trained:
                     turns.end(False)
             _untrained.clear()
 
+    @torch.no_grad()
+    def _measure(self, offset: Callable[[], Tensor], followers: list[_Follower]) -> None:
+        self._measured.append((offset, offset(), followers))
+
     def __bool__(self) -> bool:
         return bool(self._weights or self._measured or self._shared)
 
     def _moved(self, source: Tensor) -> list[_Follower]:
         """Ends the turns of the source's followers, and gives those that hold its offset."""
-        moved = []
-        for follower in _take_followers(source):
+        moved: list[_Follower] = []
+        if not (own := _followers.get(_address(source))):
+            return moved
+        for follower in own.values():
             turns = follower.turns
             turns.end(True)
             if turns.rows is not None:
                 self._shared[turns] = follower
             if follower.share.factor:
                 moved.append(follower)
+        own.clear()
         return moved
 
     def finish_later(self) -> None:
@@ -190,35 +211,46 @@ class Step:
 
     @torch.no_grad()
     def finish(self) -> None:
-        # One launch must not add to the same mean twice, so the n-th batch has each norm's n-th shift.
-        batches: defaultdict[int, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        counts: dict[Turns, int] = {}
-        for turns, mean, shift in self._shifts():
-            count = counts[turns] = counts.get(turns, 0) + 1
-            means, shifts = batches[count]
-            means.append(mean)
-            shifts.append(shift if shift.device == mean.device else shift.to(mean.device))
-        for means, shifts in batches.values():
-            torch._foreach_add_(means, shifts)
-        for turns, follower in self._shared.items():
-            turns.merge(follower.mean, follower.var)
-
-    def _shifts(self) -> Iterable[tuple[Turns, Tensor, Tensor]]:
+        shifts: list[tuple[Turns, Tensor, Tensor]] = []
         if self._weights:
             torch._foreach_sub_(self._magnitudes, torch._foreach_abs(self._weights))
         for change, followers in zip(_filter_sums(self._magnitudes), self._followers, strict=True):
             for each in followers:
-                if (mean := _moving_part(each)) is not None:
-                    yield each.turns, mean, spread(change, each.share, (), mean.shape[0])
-        learnt = {_address(each) for each, _ in self._pairs} if self._measured else set()
+                turns, turn, mean, _, share, _ = each
+                if share is WHOLE and turns.rows is None and not turn and mean.is_same_size(change):
+                    shifts.append((turns, mean.data, change))
+                elif (moving := _moving_part(each)) is not None:
+                    shifts.append((turns, moving, spread(change, share, (), moving.shape[0])))
+        _add([*shifts, *self._measured_shifts()] if self._measured else shifts)
+        for turns, follower in self._shared.items():
+            turns.merge(follower.mean, follower.var)
+
+    def _measured_shifts(self) -> Iterator[tuple[Turns, Tensor, Tensor]]:
+        learnt = {each.untyped_storage().data_ptr() for each, _ in self._pairs if _address(each)}
         for offset, before, followers in self._measured:
             after = offset()
             for each in followers:
                 if (mean := _moving_part(each)) is not None:
-                    pairs = zip(each.share.scales, each.scales, strict=True)
-                    scales = [live if _address(live) in learnt else copy for live, copy in pairs]
+                    scales = [
+                        live if _address(live) and live.untyped_storage().data_ptr() in learnt else copy
+                        for live, copy in zip(each.share.scales, each.scales, strict=True)
+                    ]
                     old = spread(before, each.share, each.scales, mean.shape[0])
                     yield each.turns, mean, spread(after, each.share, scales, mean.shape[0]) - old
+
+
+def _add(shifts: Sequence[tuple[Turns, Tensor, Tensor]]) -> None:
+    """In as few launches as can be, none of which adds to one norm's mean twice."""
+    while shifts:
+        means, amounts, later = {}, [], []
+        for turns, mean, shift in shifts:
+            if turns in means:
+                later.append((turns, mean, shift))
+            else:
+                means[turns] = mean
+                amounts.append(shift if shift.device == mean.device else shift.to(mean.device))
+        torch._foreach_add_(list(means.values()), amounts)
+        shifts = later
 
 
 def _moving_part(follower: _Follower) -> Tensor | None:
@@ -226,11 +258,6 @@ def _moving_part(follower: _Follower) -> Tensor | None:
     if follower.turn >= (1 if rows is None else rows.shape[1]):
         return None
     return part(follower.mean.data if rows is None else rows[0, follower.turn], follower.share.channels)
-
-
-def _address(tensor: Tensor) -> int:
-    is_plain = type(tensor) in _PLAIN and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if is_plain else -id(tensor)
 
 
 def offset_of(weight: Tensor) -> Tensor:
@@ -241,10 +268,6 @@ def offset_of(weight: Tensor) -> Tensor:
 def whole(tensor: Any) -> Tensor:
     """Gathers a sharded tensor."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def _measure(weight: Tensor) -> Callable[[], Tensor]:
-    return lambda: offset_of(weight)
 
 
 def _filter_sums(weights: Sequence[Tensor]) -> list[Tensor]:

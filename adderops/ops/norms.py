@@ -35,6 +35,9 @@ class Arguments(NamedTuple):
     cudnn_enabled: bool = True
 
 
+_FUNCTIONAL_ORDER = "running_mean", "running_var", "weight", "bias", *Arguments._fields[4:]
+
+
 def call(
     name: str, func: Callable[..., Any], offsets: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
@@ -44,11 +47,11 @@ def call(
         return _group_norm(input, lambda input: func(input, *rest, **kwargs))
     if name == "batch_norm_gather_stats_with_counts":
         return _gather_statistics(func, offsets, *args)
-    keywords = {"training" if key == "use_input_stats" else key: value for key, value in kwargs.items()}
+    keywords = kwargs
+    if "use_input_stats" in kwargs:
+        keywords = {"training" if key == "use_input_stats" else key: value for key, value in kwargs.items()}
     if func is F.batch_norm or func is F.instance_norm:
-        given = dict(
-            zip(("running_mean", "running_var", "weight", "bias", *Arguments._fields[4:]), rest, strict=False)
-        )
+        given = dict(zip(_FUNCTIONAL_ORDER, rest, strict=False))
         norm = Arguments(**{"training": func is F.instance_norm, **given, **keywords})
     else:
         norm = Arguments(*rest, **keywords)

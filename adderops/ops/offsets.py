@@ -160,5 +160,6 @@ def unflattened(tensors: Sequence[Tensor], numbers: Sequence[float]) -> Offsets:
     for start in range(0, len(numbers), 6):
         factor, first, last, low, high, count = numbers[start : start + 6]
         source, scales = next(remaining), tuple(next(remaining) for _ in range(int(count)))
-        terms.append(Term(source, Share(factor, (first, last), (low, high), scales), False))
+        share = Share(factor, (first, last), (low, high), scales)
+        terms.append(Term(source, WHOLE if not scales and share == WHOLE else share, False))
     return tuple(terms)

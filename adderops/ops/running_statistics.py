@@ -89,7 +89,7 @@ def _move(buffers: Sequence[Tensor], values: Sequence[Tensor], gain: Any) -> Non
 
 def for_kernel(tracked: Tracked | None, input: Tensor) -> Running | None:
     """What makes the norm's own kernel do the `update`, unless no kernel can. `following.settle` ends it."""
-    if tracked is None or not isinstance(momentum := tracked.momentum, float | int):
+    if tracked is None or not isinstance(momentum := tracked.momentum, (float, int)):
         return None
     if not _learns(tracked, input, momentum):
         return Running(*tracked[:3], Tracking(momentum))
