@@ -119,6 +119,15 @@ def test_a_derived_weight_in_a_compiled_model(change):
     assert_follows(model, compiled(model))
 
 
+def test_a_weight_that_no_layer_derives_is_reported():
+    model = Net()
+    model.features = lambda x: adderops.functional.adder_conv2d(x, 2 * model.layer.weight)
+    with pytest.warns(RuntimeWarning, match="centred=True"):
+        for _ in range(11):
+            model(maps()).sin().sum().backward()
+            step_with_optimizer(model)
+
+
 def test_measuring_a_weight_leaves_its_parametrization_alone():
     model = Net()
     parametrizations.spectral_norm(model.layer)
@@ -165,6 +174,7 @@ BETWEEN = {
     "split": lambda y, net: torch.cat([y.chunk(2, 1)[1], 2 * y.split([3, 5], dim=1)[0]], 1),
     "sliced": lambda y, net: (y * net.gains[:, None, None])[:, -6:].narrow(1, 1, 3)[1:, ..., :2],
     "two batches": lambda y, net: torch.cat([y, y]).chunk(2)[1],
+    "moved": lambda y, net: y.flip(2, 3).roll(1, dims=-1).swapaxes(2, 3),
     "summed": lambda y, net: y.sum((2, 3), keepdim=True) / 8,
     "flattened": lambda y, net: torch.cat([y.flatten(1), y.mean((2, 3))], 1)[..., None, None],
     "shuffled": lambda y, net: F.pixel_shuffle(y, 2),

@@ -35,13 +35,12 @@ class FollowedModule(marks.AdaptiveRateModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._weight_key = None if self._has_plain_weight() else new_key()
+        self._weight_key = new_key() if self._derives_weight() else None
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in ("weight", "parametrizations") and self._weight_key is None:
-            if not self._has_plain_weight():
-                self._weight_key = new_key()
+        if name == "weight" and self._weight_key is None and self._derives_weight():
+            self._weight_key = new_key()
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
@@ -64,9 +63,9 @@ class FollowedModule(marks.AdaptiveRateModule):
         following.settle()
         super()._load_from_state_dict(*args, **kwargs)
 
-    def _has_plain_weight(self) -> bool:
+    def _derives_weight(self) -> bool:
         weight = self._parameters.get("weight")
-        return weight is not None and not hasattr(weight, "full_tensor")
+        return bool(self._weight_parameters()) if weight is None else hasattr(weight, "full_tensor")
 
     def _offset(self, copies: Copies) -> Tensor:
         """That of the weight which the next pass in eval mode would use."""
@@ -117,5 +116,5 @@ def weights_of(layers: Iterable[weakref.ref[FollowedModule]], copies: Copies = (
     for reference in layers:
         if (layer := reference()) is not None and layer._weight_key is not None:
             yield following.Derived(layer._weight_key, functools.partial(layer._offset, copies))
-            if layer._has_plain_weight():  # again, as after `prune.remove`
+            if not layer._derives_weight():  # any more, as after `prune.remove`
                 layer._weight_key = None

@@ -81,8 +81,8 @@ def norm_act(
     input: Tensor, norm: nn.Module, act: nn.Module | None = None, residual: Tensor | None = None
 ) -> Tensor:
     activation = fusible.activation_name(act)
-    if activation and fusible.is_norm(norm) and fusible.takes(input):
-        return fused(input, norm, None, None, activation, input.shape[1], residual)
+    if activation and fusible.is_norm(norm) and fusible.takes(own := adder_output.for_our_norm(input)):
+        return fused(own, norm, None, None, activation, own.shape[1], residual)
     return add(norm(input) if act is None else act(norm(input)), residual)
 
 

@@ -319,7 +319,8 @@ def _handed_on(name: str, result: Any, args: Sequence[Any], kwargs: dict[str, An
         return result
     carried = offset_rules.carried(offset_rules.Call(name, args, kwargs, results, offsets_of))
     if several:
-        return type(result)([_adopted(each, own) for each, own in zip(results, carried, strict=True)])
+        pairs = zip(results, carried, strict=True)
+        return type(result)([_adopted(each, own) if _suits_a_norm(each) else each for each, own in pairs])
     return _adopted(result, carried[0])
 
 

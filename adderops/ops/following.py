@@ -6,6 +6,7 @@
 """
 
 import functools
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +22,8 @@ from adderops.ops.offsets import WHOLE, Offsets, Share, part, spread, unbundled
 _MAX_FOLLOWERS = 4096
 # More calls than this are taken for a loop that has stopped stepping.
 _MAX_TURNS = 256
+# More steps of other weights than lie between two of a GAN's generator.
+_MISSED_STEPS = 10
 # From this many on, joining weights of one shape takes fewer launches than a sum for each.
 _WORTH_JOINING = 4
 
@@ -31,11 +34,11 @@ _Value = TypeVar("_Value")
 class Turns:
     """One norm's calls. It holds none of the norm's tensors, which can therefore be freed."""
 
-    __slots__ = "__weakref__", "averaging", "count", "rows", "stepped", "trained"
+    __slots__ = "__weakref__", "averaging", "count", "rows", "steps", "trained"
 
     def __init__(self) -> None:
         self.count = 0  # since the last step
-        self.stepped = False  # ever, without which calls cannot be counted
+        self.steps = 0  # without which calls cannot be counted
         self.trained = False  # by a step of its own layer
         self.averaging = False  # since the statistics were reset, with no step
         self.rows: Tensor | None = None  # (2, turns, channels): each turn's mean and variance, if several
@@ -43,7 +46,7 @@ class Turns:
     def take(self, mean: Tensor, var: Tensor) -> int:
         """The turn of a call that is not the first, once it is counted."""
         turn = self.count - 1
-        if self.averaging or not self.stepped or turn >= _MAX_TURNS:
+        if self.averaging or not self.steps or turn >= _MAX_TURNS:
             self.rows = None
             return 0
         if self.rows is None or turn == self.rows.shape[1]:
@@ -54,7 +57,7 @@ class Turns:
     def end(self, trained: bool) -> None:
         if self.rows is not None and self.count:
             self.rows = self.rows[:, : self.count]
-        self.count, self.stepped, self.averaging = 0, True, False
+        self.count, self.steps, self.averaging = 0, self.steps + 1, False
         self.trained |= trained
 
     def merge(self, mean: Tensor, var: Tensor) -> None:
@@ -116,6 +119,13 @@ def follow(mean: Tensor, var: Tensor, offsets: Offsets, resets: bool) -> tuple[T
             own[turns, turn, index] = _Follower(turns, turn, mean, var, share, copies)
     if not turns.trained:
         _untrained.add(turns)
+        if turns.steps == _MISSED_STEPS and any(term.share.factor and term.source.grad_fn for term in offsets):
+            warnings.warn(
+                "the running mean after a raw adder function is one step behind, since its weight is computed "
+                "where no layer can repeat that. Pass centred=True, or use torch.nn.utils.parametrize on a layer",
+                RuntimeWarning,
+                stacklevel=1,
+            )
     return turns, turn
 
 

@@ -43,7 +43,18 @@ def _kept(call: Call, input: Any) -> Offsets:
 
 
 def _lost(call: Call, input: Any) -> Offsets:
-    return erased(call.offsets(input[0] if isinstance(input, tuple | list) else input))
+    operands = input if isinstance(input, (tuple, list)) else call.args
+    return erased(tuple([term for each in operands for term in call.offsets(each)]))
+
+
+def _reordered(call: Call, input: Any) -> Offsets:
+    offsets = call.offsets(input)
+    dims = call.argument(2, "dims") if call.name == "roll" else call.kwargs.get("dims", call.args[1:])
+    dims = dims[0] if isinstance(dims, tuple) and len(dims) == 1 else dims
+    dims = (dims,) if isinstance(dims, int) else dims
+    if offsets and dims and _channel_dim(input, offsets) not in [each % input.dim() for each in dims]:
+        return offsets
+    return erased(offsets)
 
 
 def _transposed(call: Call, input: Any) -> Offsets:
@@ -175,13 +186,15 @@ def _indexed(call: Call, input: Any) -> Offsets:
 
 _NAMES: dict[Callable[[Call, Any], Any], str] = {
     _kept: """
-        alias clone contiguous cpu cuda detach double float to type type_as
+        alias bfloat16 clone contiguous cpu cuda detach double expand expand_as float half to type type_as
         flatten reshape reshape_as squeeze unflatten unsqueeze view view_as pixel_shuffle pixel_unshuffle
         adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d amax mean
         avg_pool1d avg_pool2d max_pool1d max_pool2d dropout dropout1d dropout2d feature_dropout
         interpolate upsample_bilinear2d upsample_nearest2d pad
+        adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d max_pool3d dropout3d
+        max_pool1d_with_indices max_pool2d_with_indices grid_sample
     """,
-    _transposed: "movedim permute transpose",
+    _transposed: "moveaxis movedim permute swapaxes swapdims t transpose",
     _sum: "add iadd radd isub rsub sub",
     _product: "imul mul rmul",
     _quotient: "div idiv itruediv truediv",
@@ -191,6 +204,10 @@ _NAMES: dict[Callable[[Call, Any], Any], str] = {
     _joined: "cat concat concatenate",
     _pieces: "chunk split split_with_sizes",
     _indexed: "getitem index_select narrow select slice",
-    _lost: "hardtanh relu6 stack",
+    _reordered: "flip roll",
+    _lost: """
+        channel_shuffle clamp clamp_max clamp_min clip gather hardtanh lerp masked_fill max_unpool2d maximum
+        minimum relu6 repeat repeat_interleave stack tile unbind where
+    """,
 }
 RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}

@@ -186,7 +186,7 @@ _library = torch.library.Library("adderops", "FRAGMENT")
 _library.define(
     "follow(Tensor[] buffers, Tensor[] values, Tensor[] scatter, Tensor? share_of_all, Scalar momentum, "
     "Tensor[] tensors, float[] numbers) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),  # a replay would skip it
 )
 _library.impl("follow", _follow_at_run_time, "CompositeExplicitAutograd")
 _follow_in_graph = torch.ops.adderops.follow.default
