@@ -125,6 +125,33 @@ def test_under_torchs_tools(tool, norm):
     assert_accurate(nn.Sequential(far_layer(), NORMS[norm]()), images(), tool)
 
 
+def test_a_group_norm_in_a_decomposed_program():
+    def decomposed(model, x):
+        return torch.export.export(model, (x.contiguous(),)).run_decompositions().module()
+
+    assert_accurate(nn.Sequential(far_layer(), NORMS["group of one"]()), images(), decomposed)
+
+
+@pytest.mark.parametrize("norm", ["batch", "group of one", "pooled"])
+def test_after_an_input_of_another_subclass(norm):
+    class Other(torch.Tensor):
+        pass
+
+    def run(model, x):
+        output = model(x.as_subclass(Other))
+        assert type(output) is Other
+        return output.as_subclass(torch.Tensor)
+
+    model = nn.Sequential(far_layer(), NORMS[norm]())
+    assert_accurate(model, images(), lambda model, _: lambda x: run(model, x))
+
+
+def test_a_hook_on_a_graphs_input():
+    layer, x = AdderConv2d(2, 8, 1), images(2, 4)
+    compiled = torch.compile(lambda y: hooked(y, x).sin(), backend="aot_eager")
+    assert_close(results(lambda x: compiled(layer(x)), x), results(lambda x: hooked(layer(x), x).sin(), x))
+
+
 def test_under_transforms():
     model, x = nn.Sequential(far_layer(), NORMS["batch, bare"]()), images()
     output, _ = torch.func.vjp(model, x)

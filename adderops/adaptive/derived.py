@@ -73,7 +73,9 @@ class FollowedModule(marks.AdaptiveRateModule):
         if (weight := self._parameters.get("weight")) is not None:
             return following.offset_of(stepped.get(id(weight), weight))
         # Torch's reparametrizations read the modules, so these hold the whole, stepped values meanwhile.
-        own: Any = [(module._parameters, name, getattr(module, name)) for module, name in self._weight_parameters()]
+        own: Any = [
+            (module._parameters, name, getattr(module, name)) for module, name in self._weight_parameters()
+        ]
         modes = [(module, module.training) for child in self.children() for module in child.modules()]
         try:
             for parameters, name, parameter in own:
@@ -112,7 +114,9 @@ def layers_with(parameters: Iterable[Tensor]) -> list[weakref.ref[FollowedModule
     ]
 
 
-def weights_of(layers: Iterable[weakref.ref[FollowedModule]], copies: Copies = ()) -> Iterator[following.Derived]:
+def weights_of(
+    layers: Iterable[weakref.ref[FollowedModule]], copies: Copies = ()
+) -> Iterator[following.Derived]:
     for reference in layers:
         if (layer := reference()) is not None and layer._weight_key is not None:
             yield following.Derived(layer._weight_key, functools.partial(layer._offset, copies))

@@ -34,9 +34,7 @@ def _spellings(name: str) -> Iterator[Any]:
             yield from (getattr(packet, overload) for overload in packet.overloads())
 
 
-_NAMES = {
-    each: name for name in (*RULES, *norms.NAMES) for each in _spellings(name) if callable(each)
-}
+_NAMES = {each: name for name in (*RULES, *norms.NAMES) for each in _spellings(name) if callable(each)}
 del _NAMES[Tensor.__rsub__]  # Dynamo's guards fail on this key
 
 
@@ -102,7 +100,13 @@ class AdderOutput(Tensor):
             operands = [_all_plain(each) for each in args]
             result = func(*operands, **{key: _all_plain(each) for key, each in kwargs.items()})
             output = _handed_on(name, result, args, kwargs)
-            if is_dynamo_compiling() and type(output) is cls and args and type(args[0]) is cls and result is operands[0]:
+            if (
+                is_dynamo_compiling()
+                and type(output) is cls
+                and args
+                and type(args[0]) is cls
+                and result is operands[0]
+            ):
                 args[0]._offsets_in_graph = output._offsets_in_graph  # the operation was in place
             return output
         return _handed_on(name, Tensor.__torch_function__(func, (), args, kwargs), args, kwargs)
@@ -185,7 +189,10 @@ class _Guest:
         return _handed_on(name, result, args, kwargs)
 
     def move_into(self, tensor: Tensor) -> None:
-        tensor.__dict__ = {**vars(tensor), _HANDLER: self}  # other tensors, or a pickle, may share the old one
+        tensor.__dict__ = {
+            **vars(tensor),
+            _HANDLER: self,
+        }  # other tensors, or a pickle, may share the old one
 
     def __reduce__(self) -> Any:
         """For a class that copies its attributes itself."""
@@ -217,7 +224,9 @@ class _OurNorms(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
-        if name in norms.NAMES and args:
+        if name == "group_norm" and args and _is_decomposing(args[0]):  # the program may get any layout
+            return norms.on_a_copy(args[0], lambda input: func(input, *args[1:], **kwargs))
+        if name in norms.NAMES and args and not _is_decomposing(args[0]):
             return norms.call(name, func, self._offsets, (args[0].as_subclass(Tensor), *args[1:]), kwargs)
         return func(*args, **kwargs)
 
@@ -242,7 +251,10 @@ def _from_layer(output: Tensor, weight: Tensor | None, centred: bool) -> Tensor:
 def keyed(output: Tensor, key: Tensor) -> Tensor:
     """A layer's output, whose weight goes by this key. An exported program has no layer to measure it."""
     if isinstance(output, Tensor) and not is_exporting() and (offsets := offsets_of(output)):
-        return _adopted(plain(output) if is_dynamo_compiling() else output, (Term(key, offsets[0].share, offsets[0].channels_last),))
+        return _adopted(
+            plain(output) if is_dynamo_compiling() else output,
+            (Term(key, offsets[0].share, offsets[0].channels_last),),
+        )
     return output
 
 
@@ -287,7 +299,9 @@ def _adopted(tensor: Any, offsets: Offsets) -> Tensor:
         _graph_inputs.clear()
         return tensor
     if type(tensor) is Tensor:
-        source = tensor if older_dynamo.IS_OLDER and tensor.requires_grad and torch.is_grad_enabled() else None
+        source = (
+            tensor if older_dynamo.IS_OLDER and tensor.requires_grad and torch.is_grad_enabled() else None
+        )
         output: Any = (tensor if source is None else tensor.type_as(tensor)).as_subclass(AdderOutput)
         output._made_in_graph, output._made_from, output._offsets_in_graph = True, source, offsets
         return output
@@ -301,13 +315,16 @@ def _adopted(tensor: Any, offsets: Offsets) -> Tensor:
 def _takes_a_guest(tensor: Any) -> bool:
     """Not so a subclass that works below autograd, as fake tensors do. Only our norms read its offsets."""
     kind = type(tensor)
-    return (
-        kind is not AdderOutput
-        and not is_dynamo_compiling()
-        and issubclass(kind, Tensor)
-        and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
-        and has_torch_function((tensor,))
-    )
+    if kind is AdderOutput or is_dynamo_compiling() or not issubclass(kind, Tensor):
+        return False
+    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return has_torch_function((tensor,))
+    return _is_decomposing(tensor)
+
+
+def _is_decomposing(tensor: Tensor) -> bool:
+    """Whether `run_decompositions` is tracing it, whose result has no operator to make the subclass."""
+    return type(tensor).__name__ == "FunctionalTensor" and is_exporting()
 
 
 def _handed_on(name: str, result: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -327,7 +344,9 @@ def _handed_on(name: str, result: Any, args: Sequence[Any], kwargs: dict[str, An
 def _suits_a_norm(result: Any) -> bool:
     if type(result) is AdderOutput:
         return True
-    return (type(result) is Tensor or _takes_a_guest(result)) and result.dim() > 1 and result.is_floating_point()
+    return (
+        (type(result) is Tensor or _takes_a_guest(result)) and result.dim() > 1 and result.is_floating_point()
+    )
 
 
 def _wrap_at_run_time(output: Tensor, weight: Tensor | None, centred: bool) -> Tensor:

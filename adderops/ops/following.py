@@ -119,7 +119,9 @@ def follow(mean: Tensor, var: Tensor, offsets: Offsets, resets: bool) -> tuple[T
             own[turns, turn, index] = _Follower(turns, turn, mean, var, share, copies)
     if not turns.trained:
         _untrained.add(turns)
-        if turns.steps == _MISSED_STEPS and any(term.share.factor and term.source.grad_fn for term in offsets):
+        if turns.steps == _MISSED_STEPS and any(
+            term.share.factor and term.source.grad_fn for term in offsets
+        ):
             warnings.warn(
                 "the running mean after a raw adder function is one step behind, since its weight is computed "
                 "where no layer can repeat that. Pass centred=True, or use torch.nn.utils.parametrize on a layer",

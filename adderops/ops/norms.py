@@ -101,9 +101,14 @@ def _instance_norm(input: Tensor, tracked: Tracked, norm: Arguments) -> Tensor:
 
 
 def _group_norm(input: Tensor, torchs: Callable[[Tensor], Tensor]) -> Tensor:
-    if not input.is_cpu or input.is_contiguous():
+    return torchs(input) if input.is_contiguous() else on_a_copy(input, torchs)
+
+
+def on_a_copy(input: Tensor, torchs: Callable[[Tensor], Tensor]) -> Tensor:
+    """A contiguous one, where torch's group norm needs that."""
+    if not input.is_cpu:
         return torchs(input)
-    output = torchs(input.contiguous())
+    output = torchs(input.clone(memory_format=torch.contiguous_format))
     return output.contiguous(memory_format=layout.memory_format(input)) if input.dim() == 4 else output
 
 

@@ -172,7 +172,9 @@ def _indexed(call: Call, input: Any) -> Offsets:
         if not call.name.endswith("select"):
             own = slice(own, None, call.argument(4, "step", 1))
         index = (slice(None),) * along + (own,)
-    rest = (slice(None),) * (input.dim() - len([each for each in index if each is not None and each is not ...]))
+    rest = (slice(None),) * (
+        input.dim() - len([each for each in index if each is not None and each is not ...])
+    )
     full: tuple[Any, ...] = ()
     for each in (*index, ...):
         full, rest = (full + rest, ()) if each is ... else ((*full, each), rest)
