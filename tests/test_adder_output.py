@@ -125,6 +125,33 @@ def test_under_torchs_tools(tool, norm):
     assert_accurate(nn.Sequential(far_layer(), NORMS[norm]()), images(), tool)
 
 
+def test_a_group_norm_in_a_decomposed_program():
+    def decomposed(model, x):
+        return torch.export.export(model, (x.contiguous(),)).run_decompositions().module()
+
+    assert_accurate(nn.Sequential(far_layer(), NORMS["group of one"]()), images(), decomposed)
+
+
+@pytest.mark.parametrize("norm", ["batch", "group of one", "pooled"])
+def test_after_an_input_of_another_subclass(norm):
+    class Other(torch.Tensor):
+        pass
+
+    def run(model, x):
+        output = model(x.as_subclass(Other))
+        assert type(output) is Other
+        return output.as_subclass(torch.Tensor)
+
+    model = nn.Sequential(far_layer(), NORMS[norm]())
+    assert_accurate(model, images(), lambda model, _: lambda x: run(model, x))
+
+
+def test_a_hook_on_a_graphs_input():
+    layer, x = AdderConv2d(2, 8, 1), images(2, 4)
+    compiled = torch.compile(lambda y: hooked(y, x).sin(), backend="aot_eager")
+    assert_close(results(lambda x: compiled(layer(x)), x), results(lambda x: hooked(layer(x), x).sin(), x))
+
+
 def test_under_transforms():
     model, x = nn.Sequential(far_layer(), NORMS["batch, bare"]()), images()
     output, _ = torch.func.vjp(model, x)
@@ -163,6 +190,11 @@ def in_place(y, x):
     return x.mul_(0.5) + F.leaky_relu(y, inplace=True)
 
 
+def hooked(y, x):
+    y.register_hook(lambda grad: 3 * grad)
+    return y
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, input):
@@ -181,6 +213,8 @@ USES = {
     "split": lambda y, x: y.chunk(2, 1)[0] * y.split(4, dim=1)[1] + y[:, ::2] + y.max(1, keepdim=True).values,
     "shapes": lambda y, x: y.reshape(y.size(0), y.shape[1], -1).mT.contiguous().view(len(y), y.ndim, -1),
     "pooled": lambda y, x: F.interpolate(F.max_pool2d(y, 2), scale_factor=2.0),
+    "padded": lambda y, x: F.pad(y, (1, 1)) + F.rms_norm(y, (4,)).sum() + F.threshold(y, -2.0, 1.0).sum(),
+    "hooked": hooked,
     "types": lambda y, x: y.to(x.dtype).type_as(x).double() + (y > 0) + y.new_ones(1) + y.detach().long(),
     "python methods": lambda y, x: y.unflatten(1, (2, 4)).norm(dim=1),
     "custom function": lambda y, x: Doubled.apply(y),

@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adderops import backends
-from adderops.ops import layout
+from adderops.ops import following, layout
 from adderops.ops.dispatch import operators_allowed
 from adderops.ops.ghost import call_ghost
 from adderops.ops.ghost_call import NO_NORM, PRECISION
-from adderops.ops.running_statistics import Batch, Offsets, Tracked, update
+from adderops.ops.offsets import Offsets
+from adderops.ops.running_statistics import Batch, Tracked, update
 
 NAMES = ("batch_norm", "group_norm", "instance_norm", "batch_norm_gather_stats_with_counts")
 
@@ -34,6 +35,9 @@ class Arguments(NamedTuple):
     cudnn_enabled: bool = True
 
 
+_FUNCTIONAL_ORDER = "running_mean", "running_var", "weight", "bias", *Arguments._fields[4:]
+
+
 def call(
     name: str, func: Callable[..., Any], offsets: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
@@ -43,11 +47,11 @@ def call(
         return _group_norm(input, lambda input: func(input, *rest, **kwargs))
     if name == "batch_norm_gather_stats_with_counts":
         return _gather_statistics(func, offsets, *args)
-    keywords = {"training" if key == "use_input_stats" else key: value for key, value in kwargs.items()}
+    keywords = kwargs
+    if "use_input_stats" in kwargs:
+        keywords = {"training" if key == "use_input_stats" else key: value for key, value in kwargs.items()}
     if func is F.batch_norm or func is F.instance_norm:
-        given = dict(
-            zip(("running_mean", "running_var", "weight", "bias", *Arguments._fields[4:]), rest, strict=False)
-        )
+        given = dict(zip(_FUNCTIONAL_ORDER, rest, strict=False))
         norm = Arguments(**{"training": func is F.instance_norm, **given, **keywords})
     else:
         norm = Arguments(*rest, **keywords)
@@ -78,6 +82,7 @@ def _batch_norm(input: Tensor, tracked: Tracked | None, norm: Arguments) -> Tens
         first, options = (weight, bias, None, None, norm.eps, True), (maps.shape[1], 1, True, "identity")
         arguments = maps, None, None, *first, *NO_NORM, *options, backends.chosen()
         output = call_ghost(*arguments, tracked=(tracked, None))[0]
+        following.settle()
     else:  # a shift changes neither the result nor its gradient
         var, mean = torch.var_mean(maps.detach().to(wide), (0, 2, 3), correction=0)
         shifted = maps - mean[:, None, None]
@@ -96,9 +101,14 @@ def _instance_norm(input: Tensor, tracked: Tracked, norm: Arguments) -> Tensor:
 
 
 def _group_norm(input: Tensor, torchs: Callable[[Tensor], Tensor]) -> Tensor:
-    if not input.is_cpu or input.is_contiguous():
+    return torchs(input) if input.is_contiguous() else on_a_copy(input, torchs)
+
+
+def on_a_copy(input: Tensor, torchs: Callable[[Tensor], Tensor]) -> Tensor:
+    """A contiguous one, where torch's group norm needs that."""
+    if not input.is_cpu:
         return torchs(input)
-    output = torchs(input.contiguous())
+    output = torchs(input.clone(memory_format=torch.contiguous_format))
     return output.contiguous(memory_format=layout.memory_format(input)) if input.dim() == 4 else output
 
 
