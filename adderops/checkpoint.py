@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from adderops import checkpoint_format, checkpoint_kinds
-from adderops.adaptive.following import following
+from adderops.adaptive.regrouping import regrouping
 
 # Where training scripts put the weights, beside the epoch and the optimizer's state.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "net")
@@ -69,7 +69,7 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
     checkpoint_format.check_layer_kind(content, model, path)
     state = with_ties(_in_the_models_names(_unwrapped(content, path), model, current), model)
     widths = checkpoint_kinds.adder_widths(model)
-    with following(model), _undone_on_error(model):
+    with regrouping(model), _undone_on_error(model):
         problem = None
         try:
             model.load_state_dict(state)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from adderops.adaptive.following import following
+from adderops.adaptive.regrouping import regrouping
 from adderops.checkpoint import with_ties
 from adderops.checkpoint_forms import is_own
 from adderops.checkpoint_kinds import holds_adder_weights
@@ -131,7 +131,7 @@ class Migration:
             refitting.become(model, trial)
             own = trial.state_dict()
         else:
-            with following(model):
+            with regrouping(model):
                 self.switch(model)  # in place, so that the parameters stay those of any optimizer
         for key in given:
             state.pop(prefix + key, None)

@@ -18,11 +18,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, has_torch_function
 
-from adderops.ops import following, norms, offset_rules, older_dynamo
+from adderops.ops import following, norms, offset_rules
 from adderops.ops.dispatch import is_exporting, is_exporting_onnx
 from adderops.ops.offset_rules import RULES
 from adderops.ops.offsets import ABSENT, WHOLE, Offsets, Term, bundled
 
+# An older Dynamo drops a tensor hook on an alias. Torch's version string compares as a version.
+_LOSES_HOOKS = bool(torch.__version__ < "2.14")
 # These take only a dtype or a shape from their second tensor.
 _CASTS = "to", "type_as", "reshape_as", "view_as"
 
@@ -150,7 +152,7 @@ def _redeclared(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
             return method(self, *args, **kwargs)
-        if name == "register_hook" and (older_dynamo.IS_OLDER or not self._made_in_graph):
+        if name == "register_hook" and (_LOSES_HOOKS or not self._made_in_graph):
             return _hook_in_graph(self, *args, **kwargs)
         return _handed_on(name, getattr(plain(self), name)(*args, **kwargs), (self, *args), kwargs)
 
@@ -161,7 +163,6 @@ def _redeclared(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 for _name, _method in vars(Tensor).items():
     if inspect.isfunction(_method) and not _name.startswith("_"):
         setattr(AdderOutput, _name, _redeclared(_name, _method))
-older_dynamo.register()
 
 
 class _Guest:
@@ -189,10 +190,8 @@ class _Guest:
         return _handed_on(name, result, args, kwargs)
 
     def move_into(self, tensor: Tensor) -> None:
-        tensor.__dict__ = {
-            **vars(tensor),
-            _HANDLER: self,
-        }  # other tensors, or a pickle, may share the old one
+        # Other tensors, or a pickle, may share the old dictionary.
+        tensor.__dict__ = {**vars(tensor), _HANDLER: self}
 
     def __reduce__(self) -> Any:
         """For a class that copies its attributes itself."""
@@ -299,9 +298,7 @@ def _adopted(tensor: Any, offsets: Offsets) -> Tensor:
         _graph_inputs.clear()
         return tensor
     if type(tensor) is Tensor:
-        source = (
-            tensor if older_dynamo.IS_OLDER and tensor.requires_grad and torch.is_grad_enabled() else None
-        )
+        source = tensor if _LOSES_HOOKS and tensor.requires_grad and torch.is_grad_enabled() else None
         output: Any = (tensor if source is None else tensor.type_as(tensor)).as_subclass(AdderOutput)
         output._made_in_graph, output._made_from, output._offsets_in_graph = True, source, offsets
         return output

@@ -22,7 +22,7 @@ _outer: ContextVar[nn.Module | None] = ContextVar("outer", default=None)
 
 
 @contextlib.contextmanager
-def following(model: nn.Module) -> Iterator[None]:
+def regrouping(model: nn.Module) -> Iterator[None]:
     """Only the outermost block acts, so a change that it undoes leaves the optimizers alone."""
     if _outer.get() is not None:
         yield
