@@ -1,6 +1,6 @@
 """Print the registers, spills and main-loop instructions of the GPU kernels, from their sm_90 code.
 
-Needs no GPU. Exits with 1 if a kernel spills or passes its limit.
+Needs no GPU. Exits with 1 if a kernel spills more than a register or passes its limit.
 """
 
 import sys

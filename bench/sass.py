@@ -14,6 +14,8 @@ MULTIPLY_ADD = r"\bFFMA "
 
 # Two instructions compute a term; the rest is for loads, addresses and the loop.
 LIMIT = 2.3
+# Enough to save one register and load it between segments. In the main loop a spill counts toward the limit.
+MAX_SPILLS = 3
 
 
 class Row(NamedTuple):
@@ -28,7 +30,7 @@ class Row(NamedTuple):
 
     @property
     def passes(self) -> bool:
-        return self.spills == 0 and self.instructions_per_term <= self.limit
+        return self.spills <= MAX_SPILLS and self.instructions_per_term <= self.limit
 
 
 class Kernel(NamedTuple):

@@ -1,4 +1,4 @@
-"""The running mean takes each step's change in the raw offset, however the weight is kept, stepped or used."""
+"""The running mean takes each step's change in the raw offset, however a weight is kept, stepped or used."""
 
 import copy
 import pickle
@@ -121,10 +121,11 @@ def test_a_derived_weight_in_a_compiled_model():
 def test_a_weight_that_no_layer_derives_is_reported():
     model = Net()
     model.features = lambda x: adderops.functional.adder_conv2d(x, 2 * model.layer.weight)
+    for _ in range(10):
+        model(maps()).sin().sum().backward()
+        step_with_optimizer(model)
     with pytest.warns(RuntimeWarning, match="centred=True"):
-        for _ in range(11):
-            model(maps()).sin().sum().backward()
-            step_with_optimizer(model)
+        model(maps())
 
 
 def test_measuring_a_weight_leaves_its_parametrization_alone():

@@ -123,8 +123,9 @@ def follow(mean: Tensor, var: Tensor, offsets: Offsets, resets: bool) -> tuple[T
             term.share.factor and term.source.grad_fn for term in offsets
         ):
             warnings.warn(
-                "the running mean after a raw adder function is one step behind, since its weight is computed "
-                "where no layer can repeat that. Pass centred=True, or use torch.nn.utils.parametrize on a layer",
+                "the running mean after a raw adder function is one step behind, since its weight is "
+                "computed where no layer can repeat that. Pass centred=True, or use "
+                "torch.nn.utils.parametrize on a layer",
                 RuntimeWarning,
                 stacklevel=1,
             )
@@ -207,7 +208,7 @@ class Step:
         return moved
 
     def finish_later(self) -> None:
-        """For an update that ends unannounced. A mean that has been loaded or reset by then stays as it is."""
+        """For an update that ends unannounced. A mean that was loaded or reset by then stays as it is."""
         groups = [*self._followers, *[each[2] for each in self._measured], self._shared.values()]
         means = {each.turns: each.mean.data for group in groups for each in group}
         before = [each.clone() for each in means.values()]

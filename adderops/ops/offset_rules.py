@@ -67,7 +67,7 @@ def _transposed(call: Call, input: Any) -> Offsets:
 
 
 def _times(call: Call, offsets: Offsets, factor: Any, divides: bool = False) -> Offsets:
-    """A factor that varies within a channel turns the offset into deviation, against which a step is small."""
+    """A factor that varies within a channel turns the offset into spread, against which a step is small."""
     if not offsets:
         return offsets
     if isinstance(factor, int | float) and factor != 0:
@@ -117,9 +117,10 @@ def _negated(call: Call, input: Any) -> Offsets:
 def _bent(call: Call, input: Any) -> Offsets:
     """These are linear or flat far from zero, and a raw output lies on the side opposite to its factor."""
     offsets = call.offsets(input)
-    if not offsets or all([term.share.factor < 0 for term in offsets]):
+    positive = [term.share.factor < 0 for term in offsets]
+    if all(positive):
         return offsets
-    if any([term.share.factor < 0 for term in offsets]) or call.name not in ("abs", "leaky_relu", "prelu"):
+    if any(positive) or call.name not in ("abs", "leaky_relu", "prelu"):
         return erased(offsets)
     if call.name == "prelu":
         return scaled(offsets, call.argument(1, "weight").detach().flatten())
