@@ -1,0 +1,1 @@
+"""A network as data: typed steps over numbered values, and the passes that rewrite them."""
