@@ -1,4 +1,4 @@
-#Leaves in PRODUCT either libadderops_cuda.so, or libadderops_cuda.txt with the reason why it is missing.
+# Leaves in PRODUCT either libadderops_cuda.so, or libadderops_cuda.txt with the reason why it is missing.
 cmake_minimum_required(VERSION 3.24)
 include(${SETTINGS})
 include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
@@ -11,8 +11,7 @@ function(build)
     set(reason "nvcc was not found" PARENT_SCOPE)
     return()
   endif()
-  execute_process(COMMAND ${
-  NVCC} --list-gpu-code OUTPUT_VARIABLE listed ERROR_VARIABLE listed)
+  execute_process(COMMAND ${NVCC} --list-gpu-code OUTPUT_VARIABLE listed ERROR_VARIABLE listed)
   string(REGEX MATCHALL "sm_[0-9]+" supported "${listed}")
   list(TRANSFORM supported REPLACE "sm_" "")
   architecture_flag("${ARCH_LIST}" "${supported}" flags reason)
@@ -27,8 +26,7 @@ function(build)
   if(STRICT)
     list(APPEND flags -Werror=all-warnings -Xcompiler=-Werror)
   endif()
-  file(GLOB_RECURSE sources ${
-  CMAKE_CURRENT_LIST_DIR}/*.cu)
+  file(GLOB_RECURSE sources ${CMAKE_CURRENT_LIST_DIR}/*.cu)
   # The runtime is static and hidden, so that it cannot meet the version that torch loads.
   execute_process(
     COMMAND ${NVCC} -std=c++17 -O3 --threads 0 --shared --cudart static ${flags}
