@@ -3,13 +3,13 @@
 import importlib.util
 import warnings
 
-from adderops import functional, models
+from adderops import functional, migrations, models  # noqa: F401 (old pickles need the migrations)
 from adderops.acceleration import accelerate
 from adderops.adaptive import adaptive_rate, rescale_gradients
 from adderops.backends import use_backend
 from adderops.checkpoint import load_checkpoint
 from adderops.conversion import convert
-from adderops.fusion import fuse
+from adderops.inference import fuse
 from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLinear
 from adderops.layers.ghost import GhostBottleneck, GhostModule, GhostModuleV2
 from adderops.layers.norms import StableBatchNorm1d, StableBatchNorm2d

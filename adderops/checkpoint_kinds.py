@@ -12,9 +12,9 @@ from torch import nn
 
 from adderops.checkpoint_norms import NARROW, Pair, has_values, is_significant, key_of, pairings, score, width
 from adderops.layers.form import CENTRED_KEY, AdderModule
-from adderops.layers.fused_adder import MergedAdder
+from adderops.layers.quantized import QuantizedLayer
 
-_ADDER = AdderModule, MergedAdder
+_ADDER = AdderModule, QuantizedLayer
 # Exactly these, since other projects' adder layers subclass them.
 _ORDINARY = nn.Conv1d, nn.Conv2d, nn.Linear
 

@@ -1,10 +1,11 @@
 """Copying a model and replacing its modules, for `convert`, `accelerate` and `fuse`."""
 
+import contextlib
 import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 Rule = Callable[[str, nn.Module], nn.Module | None]
 
 # Deep copies share these with their source, or they hold no modules.
-_LEAVES = (type, ModuleType, FunctionType, Tensor, str, bytes, int, float, type(None))
+_LEAVES = (type, ModuleType, Tensor, str, bytes, int, float, type(None))
 
 
 def copy_model(model: nn.Module) -> nn.Module:
@@ -26,7 +27,36 @@ def copy_model(model: nn.Module) -> nn.Module:
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(model, computed)
+    copied = copy.deepcopy(model, memo := computed)
+    redirect(copied, lambda _, module: module, functools.cache(functools.partial(_rebound, memo)))
+    return copied
+
+
+def _rebound(memo: dict[int, Any], function: FunctionType) -> FunctionType:
+    """A deep copy shares functions, so a hook that closes over its model would go on writing to the source."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, MethodType) and id(value.__self__) in memo:
+            return MethodType(value.__func__, memo[id(value.__self__)])
+        if isinstance(value, FunctionType) and id(value) not in memo:
+            memo[id(value)] = value  # for one that calls itself
+            memo[id(value)] = _rebound(memo, value)
+        return memo.get(id(value), value)
+
+    def cell(old: CellType) -> CellType:
+        with contextlib.suppress(ValueError):  # an empty cell
+            if (new := copied(old.cell_contents)) is not old.cell_contents:
+                return CellType(new)
+        return old
+
+    cells, defaults = function.__closure__ or (), function.__defaults__ or ()
+    new_cells, new_defaults = tuple(map(cell, cells)), tuple(map(copied, defaults))
+    if not (_differ(new_cells, cells) or _differ(new_defaults, defaults)):
+        return function
+    rebound = FunctionType(function.__code__, function.__globals__, None, new_defaults or None, new_cells)
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    vars(rebound).update(vars(function))
+    return rebound
 
 
 def rewrite(model: nn.Module, rules: Sequence[Rule]) -> nn.Module:
@@ -47,7 +77,12 @@ def rewrite(model: nn.Module, rules: Sequence[Rule]) -> nn.Module:
 
     model = visit("", model)
     if any(old is not new for old, new in done.items()):
-        redirect(model, lambda _, module: done.get(module, module))
+        memo = {id(old): new for old, new in done.items()}
+        redirect(
+            model,
+            lambda _, module: done.get(module, module),
+            functools.cache(functools.partial(_rebound, memo)),
+        )
     return model
 
 
@@ -63,16 +98,22 @@ def held_modules(model: nn.Module) -> dict[nn.Module, str]:
     return names
 
 
-def redirect(model: nn.Module, target: Callable[[str, nn.Module], nn.Module]) -> None:
+def redirect(
+    model: nn.Module,
+    target: Callable[[str, nn.Module], nn.Module],
+    replace_function: Callable[[FunctionType], FunctionType] = lambda function: function,
+) -> None:
     """Points each reference to a module, anywhere inside the model, at `target(name, module)`.
 
-    Functions are not entered: a copy shares them with its source.
+    Functions are not entered, since a copy may share them with its source.
     """
     seen: dict[int, tuple[Any, Any]] = {}  # holds the originals too, so that no id is used twice
 
     def visit(name: str, value: Any) -> Any:
         if isinstance(value, _LEAVES) or _is_plain_data(value):
             return value
+        if isinstance(value, FunctionType):
+            return replace_function(value)
         if id(value) not in seen:
             result = target(name, value) if isinstance(value, nn.Module) else value
             seen[id(value)] = value, result

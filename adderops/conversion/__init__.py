@@ -83,7 +83,10 @@ def convert(
             "norms that start at 0": zeroed,
             "place guessed from widths": [name for name in roles.order if name in roles.unseen],
         }
-        report(table(len(plan.forms), len(plan.forms) + len(plan.kept), changes | _left(plan, old)))
+        title = (
+            f"convert: {len(plan.forms)} of {len(plan.forms) + len(plan.kept)} layers are now adder layers"
+        )
+        report(table(title, changes | _left(plan, old)))
     replacements = {old[name]: module for name, module in new.items()}
     model = stabilise(rewrite(model, [lambda _, module: replacements.get(module)]))
     norms.keep_training(model, [*plan.forms, *behind])

@@ -21,9 +21,7 @@ from adderops.checkpoint_norms import NARROW, has_values, width
 from adderops.conversion import forms, norms
 from adderops.conversion.forms import Form
 from adderops.layers.form import CENTRED_KEY, enclosing_load, stored_forms
-from adderops.layers.fused_ghost import FusedGhost
 from adderops.layers.norms import stabilise
-from adderops.models.ghost import ConvNormAct
 from adderops.rewriting import copy_model, rewrite
 
 # A buffer of the model in today's structure, where no other key tells the two apart.
@@ -53,27 +51,7 @@ def install(
             layers, {name: copy_model(each).to_empty(device="cpu") for name, each in frozen.items()}, options
         )
         migration.mark(model)
-        migration.outlines = _outlines(model, layers, today.keys() & released.keys())
         model.register_load_state_dict_pre_hook(migration)
-
-
-def _outlines(
-    model: nn.Module, differing: Collection[str], converted: Collection[str]
-) -> dict[str, nn.Module]:
-    """Copies without values of the Ghost modules that one structure has free of adder layers.
-
-    `fuse` makes a program of such a module, from which its layers cannot be had again.
-    """
-    outlines = {}
-    for name, module in model.named_modules():
-        inside = f"{name}." if name else ""
-        if not any(each.startswith(inside) for each in differing) or any(
-            each.startswith(inside) for each in converted
-        ):
-            continue
-        if name and ("Ghost" in type(module).__name__ or type(module) is ConvNormAct):
-            outlines[name] = copy_model(module).to("meta")
-    return outlines
 
 
 def _refuse_adder_weights(_: nn.Module, __: Any, prefix: str, *___: Any) -> None:
@@ -93,10 +71,9 @@ class Migration:
     frozen: dict[str, nn.Module]
     options: dict[str, Any]
     is_released: bool = False  # the structure that the model has now
-    outlines: dict[str, nn.Module] | None = None  # in today's structure
 
     def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        from adderops.conversion import refitting  # fusion imports this package
+        from adderops.conversion import refitting  # inference imports this package
 
         own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
         current = model.state_dict()
@@ -110,7 +87,7 @@ class Migration:
         hooks = (getattr(each, "hook", None) for each in trial._load_state_dict_pre_hooks.values())
         twin = next(each for each in hooks if isinstance(each, Migration) and each.layers == self.layers)
         if is_fused:
-            trial = refitting.refitted(trial, twin.switch, own, twin.unfused_ghosts(trial))
+            trial = refitting.refitted(trial, twin.switch, self.layers, own)
         else:
             twin.switch(trial)
         # A state that was merged into the model's own still has the entries of the present structure.
@@ -136,24 +113,6 @@ class Migration:
         for key in given:
             state.pop(prefix + key, None)
         state |= {prefix + key: value for key, value in with_ties(own, model).items()}
-
-    def unfused_ghosts(self, model: nn.Module) -> dict[nn.Module, nn.Module]:
-        """For each Ghost program that holds a layer that differs, modules in the present structure."""
-        modules, found = dict(model.named_modules()), dict[nn.Module, nn.Module]()
-        for name, outline in (self.outlines or {}).items():
-            if isinstance(program := modules.get(name), FusedGhost):
-                module = copy_model(outline).to_empty(device=program.fine.device).eval()
-                for each in module.state_dict().values():
-                    each.fill_(1)
-                if self.is_released:
-                    inside = {
-                        k.removeprefix(f"{name}."): v
-                        for k, v in self.layers.items()
-                        if k.startswith(f"{name}.")
-                    }
-                    Migration(inside, {}, self.options).switch(module)
-                found[program] = module
-        return found
 
     def switch(self, model: nn.Module) -> None:
         """Gives the model its other structure, but for the modules that the user has replaced since."""

@@ -1,4 +1,4 @@
-"""The table in which `convert` says what it did."""
+"""The table in which `convert`, `fuse` and `quantize` say what they did."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 _NAMES_WIDTH = 56
 
 
-def table(converted: int, total: int, rows: Mapping[str, Sequence[str]]) -> str:
+def table(title: str, rows: Mapping[str, Sequence[str]]) -> str:
     """Each row that has names gets a line: their number, what became of them, and the first few."""
     rows = {what: names for what, names in rows.items() if names}
     width = max(map(len, rows), default=0)
     lines = [f"{len(names):>5}  {what:<{width}}  {_first_few(names)}" for what, names in rows.items()]
-    return "\n".join([f"convert: {converted} of {total} layers are now adder layers", *lines])
+    return "\n".join([title, *lines])
 
 
 def _first_few(names: Sequence[str]) -> str:

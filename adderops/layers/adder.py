@@ -12,7 +12,7 @@ from adderops.adaptive import check_eta
 from adderops.adaptive.derived import FollowedModule
 from adderops.backends.interface import ConvGeometry
 from adderops.layers.form import AdderModule
-from adderops.ops import adder_output, layout
+from adderops.ops import adder_output, capture, layout
 from adderops.ops.arguments import Size, integer, padding_per_side, per_axis, sign_gradients
 from adderops.ops.conv_shapes import check_geometry
 
@@ -24,6 +24,7 @@ class AdderLayer(FollowedModule, AdderModule):
     """The parameters and gradient options that every adder layer has."""
 
     bias: nn.Parameter | None
+    fused0: nn.Module  # only after `fuse`
 
     def __init__(
         self,
@@ -106,6 +107,8 @@ class _AdderConv(AdderLayer):
         super().__init__(shape, bias, device, dtype, centred, eta, input_grad, weight_grad)
 
     def forward(self, input: Tensor) -> Tensor:
+        if capture.is_active() and "fused0" in self._modules:
+            return self.fused0(input)
         self.check_optimizer()
         padding = self.padding
         if self.padding_mode != "zeros":
@@ -187,6 +190,8 @@ class AdderLinear(AdderLayer):
         super().__init__(shape, bias, device, dtype, centred, eta, input_grad, weight_grad)
 
     def forward(self, input: Tensor) -> Tensor:
+        if capture.is_active() and "fused0" in self._modules:
+            return self.fused0(input)
         self.check_optimizer()
         output = functional.adder_linear(
             input,

@@ -21,7 +21,7 @@ _LOAD = inspect.unwrap(nn.Module.load_state_dict).__code__
 
 
 class AdderModule(AdaptiveRateModule):
-    """An adder layer, plain or fused."""
+    """The part of an adder layer that keeps its form."""
 
     _version = 2
     centred = False
@@ -48,11 +48,10 @@ class AdderModule(AdaptiveRateModule):
         return weight
 
     def signed_weight(self) -> tuple[str, Tensor] | None:
-        """The key and parameter that `centred_form` vouches for. None where the bias holds the offset."""
-        if "bias" not in self._buffers:
-            for module, name in self._weight_parameters():
-                path = next(path for path, each in self.named_modules() if each is module)
-                return f"{path}.{name}".lstrip("."), getattr(module, name)
+        """The key and parameter that `centred_form` vouches for."""
+        for module, name in self._weight_parameters():
+            path = next(path for path, each in self.named_modules() if each is module)
+            return f"{path}.{name}".lstrip("."), getattr(module, name)
         return None
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

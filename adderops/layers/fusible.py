@@ -6,13 +6,11 @@ with hooks (a pruned one has them) expects to be called, so it is.
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from adderops import backends
 from adderops.backends.ghost_interface import KERNEL_SIZES, STRIDES
-from adderops.ops.dispatch import is_plain as is_plain_call
+from adderops.ops import capture
 from adderops.ops.dispatch import operators_allowed
 from adderops.ops.ghost_call import PRECISION
 
@@ -32,19 +30,8 @@ _NARROW_WEIGHTS = 1 << 18
 
 
 def takes(input: Any) -> bool:
-    return isinstance(input, Tensor) and input.dim() == 4 and input.dtype in PRECISION and operators_allowed()
-
-
-def is_cpu_inference(input: Any) -> bool:
-    """Whether a float32 kernel of the CPU backend may take the input, unseen by torch."""
-    return (
-        isinstance(input, Tensor)
-        and is_plain_call((input,))
-        and input.is_cpu
-        and input.dtype == torch.float32
-        and not (input.requires_grad and torch.is_grad_enabled())
-        and backends.select(None, input.device, input.dtype) == "cpu"
-    )
+    is_maps = isinstance(input, Tensor) and input.dim() == 4 and input.dtype in PRECISION
+    return is_maps and operators_allowed() and not capture.is_active()
 
 
 def is_unobserved(module: nn.Module) -> bool:

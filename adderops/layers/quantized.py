@@ -1,41 +1,75 @@
 """What `quantize` makes of adder layers."""
 
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from adderops import backends
 from adderops.backends.reference.quantized import levels
-from adderops.layers.fused_adder import Call, FusedAdder
-from adderops.ops import quantized
+from adderops.layers.fused_adder import GEOMETRY, FusedAdder, as_maps, from_maps, library
+from adderops.ops import adder_output, capture, quantized
+from adderops.ops.arguments import window_of
 
-_STATE = operator.itemgetter("weight_levels", "grid", "bias", "scale", "shift")
+_AFFINE = {"scale": "weight", "shift": "bias"}  # with their names in a norm
+
+
+class QuantizedLayer(nn.Module):
+    """Takes an adder layer's place, with its attributes and hooks. Its child `fused0` has the numbers."""
+
+    fused0: "QuantizedAdder"
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        shared = {
+            name: each for name, each in vars(layer).items() if not name.startswith("_") or "hook" in name
+        }
+        vars(self).update({name: each for name, each in shared.items() if not isinstance(each, Tensor)})
+        self.has_bias = layer._parameters.get("bias") is not None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, fx.Proxy):  # one node, since what it does depends on its input's shape
+            tracer: Any = input.tracer
+            return tracer.create_proxy("call_module", tracer.path_of_module(self.fused0), (input,), {})
+        return self.fused0(input)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias") and name not in self._parameters:
+            raise AttributeError(f"a quantized layer has no {name}: change the buffers of its child fused0")
+        super().__setattr__(name, value)
 
 
 class QuantizedAdder(FusedAdder):
-    """A fused adder layer whose distances are integers:
+    """An adder layer whose distances are integers. With its norm, if it has one, it gives
 
-        activation((bias - sums(input) * step) * scale + shift + residual)
+        (bias - sums(input) * step) * scale + shift
 
     `weight_levels` is uint8 and 4-D, with sizes of 1 for the axes that a 1-D or linear layer lacks. `grid`
     holds `1 / step`, the zero point and the top level. No tensor depends on the device or instruction set.
+
+    The norm stays in the model, and `scale` and `shift` are its weight and bias. It subtracts its mean, so the
+    layer alone adds `offset` to `bias`. Without a norm, `scale` and `shift` are buffers of the layer.
     """
 
     weight_levels: Tensor
     grid: Tensor
-    _operator = quantized
+    bias: Tensor
+    offset: Tensor
+    norm: Any
 
-    @classmethod
-    def adopt(cls, layer: FusedAdder, weight_levels: Tensor, grid: Tensor, remainder: Tensor) -> None:
-        """Makes the layer a quantized one. `remainder` is what each channel's distance loses by that."""
-        layer.__class__ = cls
-        layer.register_buffer("weight_levels", weight_levels)
-        layer.register_buffer("grid", grid)
-        layer.bias = layer.bias - remainder
-        _settle(layer)
+    def __init__(
+        self, layer: nn.Module, weight_levels: Tensor, grid: Tensor, bias: Tensor, norm: Any
+    ) -> None:
+        """`bias` is the layer's alone. The norm's variance must be folded into its weight."""
+        super().__init__(layer)
+        vars(self)["norm"] = norm
+        offset = torch.zeros_like(bias) if norm is None else norm.running_mean.clone()
+        self.register_buffer("weight_levels", weight_levels)
+        for name, value in {"grid": grid, "bias": bias - offset, "offset": offset}.items():
+            self.register_buffer(name, value.float())
+        if norm is None:
+            self._add_affine()
 
     @property
     def step(self) -> float:
@@ -56,41 +90,74 @@ class QuantizedAdder(FusedAdder):
 
     def sums(self, input: Tensor) -> Tensor:
         """`sum(abs(levels - weight_levels))` over each window, as int32. Every backend gives the same."""
-        unbatched = self.axes > 0 and input.dim() == self.axes + 1
-        input = input.unsqueeze(0) if unbatched else input
-        sums = self._restored(self._operate(self._as_maps(input), None, None, None, None, "identity"), input)
-        return sums.squeeze(0) if unbatched else sums
+        return _convolve(self.padded(input), self.weight_levels, self.grid, (None,) * 3, *self.geometry())
+
+    def forward(self, input: Tensor) -> Tensor:
+        run = torch.ops.adderops.quantized_layer.default if capture.is_active() else _quantized_layer
+        return run(self.padded(input), *self.arguments())
+
+    def arguments(self) -> tuple[Any, ...]:
+        affine = [self._buffers.get(name) for name in _AFFINE]
+        return self.weight_levels, self.grid, self.bias, self.offset, *affine, *self.geometry()
 
     def extra_repr(self) -> str:
-        shape = tuple(self.weight_levels.shape)
-        return f"weight_levels={shape}, stride={self.stride}, activation={self.activation!r}"
+        return f"weight_levels={tuple(self.weight_levels.shape)}"
 
-    def _call(self, maps: Tensor, bias: Any, scale: Any, shift: Any, residual: Any, activation: str) -> Call:
-        weight, grid = self._buffers["weight_levels"], self._buffers["grid"]
-        options = self.stride, self.padding, self.dilation, self.groups, activation, backends.chosen()
-        return (maps, weight, grid, bias, scale, shift, residual), options
+    def __getattr__(self, name: str) -> Any:
+        if name in _AFFINE and name not in self._buffers and self.norm is not None:
+            return getattr(self.norm, _AFFINE[name])
+        return super().__getattr__(name)
 
-    def _state(self) -> tuple[Any, ...]:
-        return _STATE(self._buffers)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _AFFINE and name not in self._buffers:
+            setattr(self.norm, _AFFINE[name], nn.Parameter(value, requires_grad=False))
+        else:
+            super().__setattr__(name, value)
+
+    def _add_affine(self) -> None:
+        self._buffers.update(scale=torch.ones_like(self.bias), shift=torch.zeros_like(self.bias))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        _settle(self)
-        return self
+        """The definition is in float32, whatever the maps' type."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _settle(self)
+        def moved(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        return super()._apply(moved, recurse)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Either model may have been calibrated without reaching the norm."""
+        if f"{prefix}bias" in state and (f"{prefix}scale" in state) != ("scale" in self._buffers):
+            self._add_affine()
+            state = {prefix + name: self._buffers[name] for name in _AFFINE} | state
+        super()._load_from_state_dict(state, prefix, *args)
 
 
-def _settle(layer: nn.Module) -> None:
-    """The definition is in float32, whatever the activations' dtype."""
-    buffers: dict[str, Any] = layer._buffers
-    buffers |= {name: each.float() for name, each in buffers.items() if each.dtype == torch.float64}
-    # Loaded, copied or moved in inference mode, the weight counts no changes. Each call would then have to
-    # compare it with its packed form, so a view of its storage that does count them takes its place.
-    if (weight := buffers["weight_levels"]).is_inference():
-        with torch.inference_mode(False):
-            counted = torch.empty(0, dtype=weight.dtype, device=weight.device)
-            place = weight.storage_offset(), weight.shape, weight.stride()
-            buffers["weight_levels"] = counted.set_(weight.untyped_storage(), *place)
+def _convolve(
+    input: Tensor, weight: Tensor, grid: Tensor, affine: Sequence[Tensor | None], stride: Sequence[int],
+    padding: Sequence[int], same: bool, dilation: Sequence[int], groups: int,
+) -> Tensor:  # fmt: skip
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+    axes, maps = len(stride), as_maps(input, len(stride))
+    _, *window = window_of(weight.shape[4 - axes :], stride, "same" if same else padding, dilation)
+    maps = maps.float() if maps.dtype in (torch.float16, torch.bfloat16) else maps  # too coarse for raw sums
+    options = *window, groups, "identity", backends.chosen()
+    return from_maps(quantized.forward((maps, weight, grid, *affine, None), options), input, axes)
+
+
+def _quantized_layer(
+    input: Tensor, weight: Tensor, grid: Tensor, bias: Tensor, offset: Tensor, scale: Tensor | None,
+    shift: Tensor | None, *geometry: Any,
+) -> Tensor:  # fmt: skip
+    # The offset comes last, so that only the result is rounded to its size.
+    scale, shift = (torch.ones_like(bias), offset) if scale is None else (scale, offset * scale + shift)
+    return adder_output.wrap(_convolve(input, weight, grid, (bias, scale, shift), *geometry))
+
+
+library.define(
+    "quantized_layer(Tensor input, Tensor weight, Tensor grid, Tensor bias, Tensor offset, Tensor? scale, "
+    f"Tensor? shift, {GEOMETRY}) -> Tensor"
+)
+library.impl("quantized_layer", _quantized_layer, "CompositeImplicitAutograd")

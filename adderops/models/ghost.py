@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from adderops.layers import stages
 from adderops.layers.ghost import GhostBottleneck, round_channels
+from adderops.ops import capture
 
 # Each bottleneck's depthwise size, middle and output channels, squeeze-and-excite ratio and stride.
 STAGES: tuple[tuple[tuple[int, int, int, float, int], ...], ...] = (
@@ -68,8 +69,9 @@ class GhostNet(nn.Module):
         self.classifier = nn.Linear(_HEAD_CHANNELS, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Unlike contiguous(memory_format=...), this works under vmap.
-        x = torch.permute(x, (0, 2, 3, 1)).contiguous().permute(0, 3, 1, 2)
+        if isinstance(x, Tensor) and not capture.is_active():  # a plan chooses its own layout
+            # Unlike contiguous(memory_format=...), this works under vmap.
+            x = torch.permute(x, (0, 2, 3, 1)).contiguous().permute(0, 3, 1, 2)
         x = self.blocks(stages.conv_norm(x, self.conv_stem, self.bn1, self.act1))
         x = self.act2(self.conv_head(stages.pool(x))).flatten(1)
         return self.classifier(F.dropout(x, self.drop_rate, self.training))

@@ -47,6 +47,24 @@ def padding_per_side(
     return (*[total // 2 for total in totals], *[total - total // 2 for total in totals])
 
 
+def window_of(
+    kernel_size: Sequence[int], stride: Size, padding: str | Size, dilation: Size
+) -> tuple[tuple[int, ...], ...]:
+    """The kernel, stride, padding on each side and dilation of a layer along up to two axes, as those of two."""
+    axes = len(kernel_size)
+    ones, zeros = (1,) * (2 - axes), (0,) * (2 - axes)
+    if not axes:
+        return ones, ones, zeros * 2, ones
+    stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
+    sides = padding_per_side(padding, kernel_size, stride, dilation)
+    return (
+        (*ones, *kernel_size),
+        (*ones, *stride),
+        (*zeros, *sides[:axes], *zeros, *sides[axes:]),
+        (*ones, *dilation),
+    )
+
+
 def sign_gradients(input_grad: str, weight_grad: str) -> tuple[bool, bool]:
     """Whether the input's and the weight's gradient take the sign form."""
     if input_grad not in ("hardtanh", "sign"):

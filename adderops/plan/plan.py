@@ -29,9 +29,12 @@ class Maps(NamedTuple):
         height, width = (1, 1, *sides)[-2:]
         return channels, height, width
 
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
+
     def empty(self, device: torch.device) -> Tensor:
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=layout)
+        return torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=self.memory_format)
 
 
 class Plan(NamedTuple):

@@ -14,7 +14,6 @@ from adderops import backends
 from adderops.backends.quantized_interface import MAX_ZERO_POINT
 from adderops.backends.reference.quantized import levels
 from adderops.functional import adder_conv2d
-from adderops.layers.fused_adder import FusedAdder
 from adderops.ops import quantized
 from adderops.quantization.calibration import Observation
 
@@ -36,14 +35,16 @@ class Fit(NamedTuple):
     remainder: Tensor
 
 
-def fit(name: str, layer: FusedAdder, seen: Observation, bits: int) -> Fit:
-    weight = layer.weight.detach().float().reshape(layer.out_channels, -1, *layer.kernel_size)
-    typical = _Distances(seen.typical.windows, weight, layer.groups)
+def fit(seen: Observation, scale: Tensor, bits: int) -> Fit:
+    """`scale` is that of the layer's norm, by which each channel's error counts."""
+    name, layer = seen.name, seen.layer
+    weight = layer.weight.detach().float().reshape(len(layer.weight), -1, *seen.window.kernel)
+    typical = _Distances(seen.typical.windows, weight, seen.groups)
     if not typical.exact.isfinite().all():
         raise ValueError(f"{name} cannot be quantized: its weight or its output holds NaN or infinity")
-    grid = _best_grid(layer, seen, weight, bits)
+    grid = _best_grid(seen, weight, scale, bits)
     # The weight's strides decide the output's layout, even where it has one channel and either would do.
-    like = layer.weight if layer.axes == 2 else weight
+    like = layer.weight if layer.weight.dim() == 4 else weight
     weight_levels = torch.empty_like(like, dtype=torch.uint8).copy_(levels(weight, grid))
     return Fit(weight_levels, grid, typical.lost(weight_levels, grid).mean(0))
 
@@ -61,13 +62,13 @@ class _Distances:
         return self.exact - sums.flatten(1) / grid[0]
 
 
-def _best_grid(layer: FusedAdder, seen: Observation, weight: Tensor, bits: int) -> Tensor:
-    ranges = _ranges(seen, weight, padded=any(layer.padding))
+def _best_grid(seen: Observation, weight: Tensor, scale: Tensor, bits: int) -> Tensor:
+    ranges = _ranges(seen, weight, padded=any(seen.window.padding))
     every = max(1, min(len(weight) // _JUDGED_FILTERS, weight.numel() // _JUDGED_WEIGHTS))
-    judged = slice(None, None, every if layer.groups == 1 else 1)
-    weight, scale = weight[judged], layer.scale[judged]
+    judged = slice(None, None, every if seen.groups == 1 else 1)
+    weight, scale = weight[judged], scale[judged]
     typical, extreme = (
-        _Distances(each.windows, weight, layer.groups) for each in (seen.typical, seen.extreme)
+        _Distances(each.windows, weight, seen.groups) for each in (seen.typical, seen.extreme)
     )
 
     def power(values: Tensor, mean: Tensor) -> float:

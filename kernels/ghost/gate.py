@@ -38,8 +38,9 @@ def _gate(
 
 
 def gate(input: Tensor, logits: Tensor, name: str, channels_last: bool, out: Tensor) -> None:
-    """`name` is the activation whose gate this is. All three tensors have one layout."""
-    call(_fill, (input, logits, out), name, channels_last)
+    """`name` is "sigmoid" or "hardsigmoid". All three tensors have one layout."""
+    activation_with_this_gate = {"sigmoid": "silu", "hardsigmoid": "hardswish"}[name]
+    call(_fill, (input, logits, out), activation_with_this_gate, channels_last)
 
 
 def _fill(queue: Queue, input: Tensor, logits: Tensor, out: Tensor, name: str, channels_last: bool) -> None:

@@ -6,4 +6,4 @@ from adderops.kernels import ghost
 
 TRACKED = torch.float32, torch.float16, torch.bfloat16
 
-forward, backward = ghost.forward, ghost.backward
+forward, backward, gate = ghost.forward, ghost.backward, ghost.gate

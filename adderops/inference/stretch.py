@@ -1,0 +1,145 @@
+"""Finds the longest run of a graph's nodes, from a given one on, that one plan can stand for.
+
+A plan changes no value and makes no views, while torch's operations do both. So a run ends before an
+operation whose write or view could be seen from outside it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from adderops.inference.lowering import Lowering, Operand, Uncovered, Value, Weight, require
+from adderops.inference.operations import Operation
+from adderops.ops import adder_output
+
+
+class Graph(NamedTuple):
+    nodes: Sequence[fx.Node]  # the calls, in order
+    operations: Sequence[Operation | None]  # of each
+    last_uses: Mapping[fx.Node, int]  # the index of each node's last user. The output's is `len(nodes)`
+    weights: frozenset[fx.Node]  # among the placeholders
+
+
+class Stretch(NamedTuple):
+    end: int
+    reason: str  # why the node at the end is not part of it
+    lowering: Lowering
+    results: dict[fx.Node, Any]  # those that later nodes use: values, or constants such as shapes
+
+
+def longest(graph: Graph, start: int, known: Mapping[fx.Node, Any]) -> Stretch:
+    """`known` holds what the earlier nodes gave."""
+    end, reason = len(graph.nodes), ""
+    # A rule that gives up may have added steps and inputs, so the run is then lowered again without it.
+    while isinstance(found := _lowered(graph, start, end, known), _Cut):
+        end, reason = found
+    return Stretch(end, reason, *found)
+
+
+class _Cut(NamedTuple):
+    end: int
+    reason: str
+
+
+def _lowered(graph: Graph, start: int, end: int, known: Mapping[fx.Node, Any]) -> Any:
+    lowering, made = Lowering(), dict[fx.Node, Any]()
+
+    def resolve(node: fx.Node) -> Any:
+        if node in made:
+            return made[node]
+        if not isinstance(value := known[node], Tensor):
+            # The parts of another node's result have no origin, by which a later call could find them.
+            require(not _holds_tensors(value), "it reads a part of another operation's result")
+            return value
+        if node in graph.weights:
+            return Weight(value, node)
+        require(type(plain := adder_output.plain(value)) is Tensor, "an operand is of a tensor subclass")
+        return Operand(plain, node, plain is not value)
+
+    def constant(value: Any) -> Any:
+        return Weight(value, value) if isinstance(value, Tensor) else value
+
+    for index in range(start, end):
+        node, operation = graph.nodes[index], graph.operations[index]
+        if operation is None:
+            return _Cut(index, "no step covers it")
+        try:
+            args, kwargs = _mapped(
+                (node.args, node.kwargs),
+                lambda each: resolve(each) if isinstance(each, fx.Node) else constant(each),
+            )
+            result = operation.rule(lowering, *args, **kwargs)
+            if isinstance(result, Value):
+                result = _after_writes(lowering, graph, index, made, result, args, operation.in_place)
+        except Uncovered as error:
+            return _Cut(index, str(error))
+        except (TypeError, ValueError, IndexError, AttributeError):
+            return _Cut(index, "no step takes these arguments")
+        made[node] = result
+    results = {node: each for node, each in made.items() if graph.last_uses[node] >= end}
+    if (view := _escaping_view(lowering, results)) is not None:
+        first = next(node for node, each in made.items() if any(v.number == view for v in values_in(each)))
+        return _Cut(graph.nodes.index(first), "it makes a view that is used outside the plan")
+    return lowering, results
+
+
+def _after_writes(
+    lowering: Lowering,
+    graph: Graph,
+    index: int,
+    made: dict[fx.Node, Any],
+    result: Value,
+    args: Any,
+    in_place: bool,
+) -> Value:
+    """After an operation in place, each node that gave its operand stands for the result."""
+    if in_place:
+        operand = lowering.value(args[0])
+        require(
+            (result.shape, result.dtype) == (operand.shape, operand.dtype),
+            "it changes its operand's shape or type",
+        )
+        result = replace(result, storage=operand.storage, channels_last=operand.channels_last)
+    step = lowering.steps[-1] if lowering.steps else None
+    is_write = (
+        step and step.target == result.number != result.storage and (in_place or hasattr(step, "activation"))
+    )
+    if not (step and is_write) or result.number in lowering.written:
+        return result
+    lowering.written.add(result.number)
+    old = operand.number if in_place else step.source
+    require(result.storage not in {each.number for each in lowering.inputs.values()}, "it writes to an input")
+    for node, each in made.items():
+        if graph.last_uses[node] > index and any(
+            value.storage == result.storage for value in values_in(each)
+        ):
+            require(isinstance(each, Value) and each.number == old, "it writes to a tensor that has views")
+            made[node] = replace(each, number=result.number)
+    return result
+
+
+def _escaping_view(lowering: Lowering, results: Mapping[fx.Node, Any]) -> int | None:
+    """A value that would share its memory with an input or another output, and that the plan makes anew."""
+    owners = {each.number: each.number for each in lowering.inputs.values()}
+    for value in sorted(
+        (each for result in results.values() for each in values_in(result)), key=lambda each: each.number
+    ):
+        if owners.setdefault(value.storage, value.number) != value.number:
+            return value.number
+    return None
+
+
+def values_in(result: Any) -> list[Value]:
+    return [each for each in (result if isinstance(result, tuple) else (result,)) if isinstance(each, Value)]
+
+
+def _holds_tensors(value: Any) -> bool:
+    found: list[Any] = []
+    _mapped(value, found.append)
+    return not all(each is None or isinstance(each, int | float) for each in found)
+
+
+def _mapped(arguments: Any, function: Callable[[Any], Any]) -> Any:
+    return fx.node.map_aggregate(arguments, function)
