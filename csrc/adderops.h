@@ -356,6 +356,91 @@ ADDEROPS_API const char *adderops_quantized_pack(const adderops_conv *,
 ADDEROPS_API const char *adderops_quantized_forward(const adderops_conv *, const adderops_quantized_tensors *,
                                                     const adderops_runtime *);
 
+/* Plans, which adderops/plan/steps.py defines and adderops/backends/cpu/executor.py lays out. CPU only. */
+
+enum adderops_plan_kind {
+  ADDEROPS_PLAN_CONV,
+  ADDEROPS_PLAN_ADDER,
+  ADDEROPS_PLAN_QUANTIZED,
+  ADDEROPS_PLAN_GHOST,
+  ADDEROPS_PLAN_ELEMENTWISE,
+  ADDEROPS_PLAN_GATE,
+  ADDEROPS_PLAN_MAX_POOL,
+  ADDEROPS_PLAN_MEAN_POOL,
+  ADDEROPS_PLAN_RESIZE,
+  ADDEROPS_PLAN_FLATTEN,
+  ADDEROPS_PLAN_COPY /* does nothing if the source lies where the target does */
+};
+
+/* Further activations, for elementwise steps and gates. */
+enum adderops_gate { ADDEROPS_SIGMOID = ADDEROPS_HARDSWISH + 1, ADDEROPS_HARDSIGMOID };
+
+/* A step is the same for every shape of input. */
+typedef struct {
+  int64_t kind, activation;
+  int64_t source, other, target; /* indices of values. The other is the residual, the gates or -1 */
+  int64_t kernel[2];             /* zeros for a pool of whole maps */
+  int64_t stride[2], padding[4], dilation[2];
+  int64_t groups, count_include_pad;
+  int64_t multiplier, cheap_kernel[2]; /* of a Ghost step */
+  adderops_layout weight;
+} adderops_plan_step;
+
+/* Each is dense, or NULL if the step has none. */
+typedef struct {
+  const void *weight, *bias, *scale, *shift, *grid, *cheap_weight, *cheap_bias;
+  void *packed; /* its contents depend on the library */
+} adderops_plan_weights;
+
+typedef struct {
+  adderops_plan_step step;
+  int64_t dtype; /* of the weights */
+} adderops_plan_packing;
+
+typedef struct {
+  adderops_plan_weights weights;
+  int64_t
+      *bytes; /* receives the size of `packed`, which may be NULL to ask for it. A size of 0 leaves it NULL */
+} adderops_plan_packing_tensors;
+
+/* Any other place is the index of an input or output. */
+enum adderops_plan_place {
+  ADDEROPS_GROUP_ARENA = -1, /* holds the samples that go through a stage together */
+  ADDEROPS_BATCH_ARENA = -2  /* holds all samples, from one stage to the next */
+};
+
+/* Some channels of dense maps. */
+typedef struct {
+  int64_t place, offset; /* of those maps; the offset counts elements of one sample's arena */
+  int64_t dtype, channels_last, all_channels;
+  int64_t first_channel, channels, height, width;
+} adderops_plan_value;
+
+/* Consecutive steps, which take a group of samples at a time. */
+typedef struct {
+  int64_t steps;
+  int64_t group;       /* the most samples for each thread */
+  int64_t least_group; /* with fewer samples for each, the threads share every step */
+  int64_t arena;       /* elements for each sample */
+} adderops_plan_stage;
+
+typedef struct {
+  int64_t batch, dtype; /* the dtype is that of the arithmetic and the arenas */
+  int64_t batch_arena;  /* elements for each sample */
+  adderops_plan_stage stages[2];
+} adderops_plan;
+
+/* The address of the values' table follows the last step's weights, and then those of the inputs and outputs.
+ */
+typedef struct {
+  const adderops_plan_step *steps; /* each one's adderops_plan_weights follow this struct in memory */
+} adderops_plan_tensors;
+
+ADDEROPS_API const char *adderops_plan_pack(const adderops_plan_packing *,
+                                            const adderops_plan_packing_tensors *, const adderops_runtime *);
+ADDEROPS_API const char *adderops_plan_run(const adderops_plan *, const adderops_plan_tensors *,
+                                           const adderops_runtime *);
+
 #ifdef __cplusplus
 }
 #endif

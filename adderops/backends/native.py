@@ -75,6 +75,19 @@ def layout_params(
     )
 
 
+def _addresses(tensors: Sequence[Tensor | None]) -> bytes:
+    # As bytes, which take a fraction of the time to build that a ctypes array does.
+    return array("L", [0 if each is None else each.data_ptr() for each in tensors]).tobytes()
+
+
+class Constants:
+    """Tensors that many calls share, whose addresses are read once."""
+
+    def __init__(self, tensors: Sequence[Tensor | None]) -> None:
+        self.tensors = tuple(tensors)
+        self.addresses = _addresses(tensors)
+
+
 class Library:
     """One shared library. Opening it raises OSError if it is missing or cannot be loaded."""
 
@@ -85,14 +98,18 @@ class Library:
         self._entries: dict[str, Callable[..., bytes | None]] = {}
 
     def call(
-        self, entry: str, params: ctypes.Structure, tensors: Sequence[Tensor | None], runtime: Runtime
+        self,
+        entry: str,
+        params: ctypes.Structure,
+        tensors: Sequence[Tensor | None],
+        runtime: Runtime,
+        constants: Constants | None = None,
     ) -> None:
-        """Run one entry point. `tensors` follows the order of its struct of addresses."""
+        """Run one entry point. Its struct of addresses holds any `constants`, and then the `tensors`."""
         if (function := self._entries.get(entry)) is None:
             symbol = getattr(self._handle, entry)
             symbol.restype = ctypes.c_char_p
             function = self._entries[entry] = symbol
-        # As bytes, which take a fraction of the time to build that a ctypes array does.
-        addresses = array("L", [0 if each is None else each.data_ptr() for each in tensors]).tobytes()
+        addresses = _addresses(tensors) if constants is None else constants.addresses + _addresses(tensors)
         if error := function(byref(params), addresses, byref(runtime)):
             raise RuntimeError(f"{entry}: {error.decode()}")

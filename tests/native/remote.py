@@ -25,8 +25,9 @@ class RemoteLibrary:
         self.starves = False  # whether each call first has each of its allocations fail in turn
         self.calls = self.failed_allocations = 0
 
-    def call(self, entry, params, tensors, runtime):
+    def call(self, entry, params, tensors, runtime, constants=None):
         self.calls += 1
+        tensors = (*constants.tensors, *tensors) if constants else tensors
         threads = self.threads or runtime.threads
         blocks, places = _blocks(tensors)
         request = [

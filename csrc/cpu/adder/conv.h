@@ -98,6 +98,9 @@ template <class T> struct Call {
   }
 };
 
+// The forward pass, by the first of the methods below that suits the call.
+template <class T> void adder_forward(const Call<T> &);
+
 // A vector's lanes are neighbouring pixels. Runs any layer.
 template <class T> struct PixelLanes {
   static void forward(const Call<T> &), input_grad(const Call<T> &), weight_grad(const Call<T> &);

@@ -7,7 +7,19 @@
 namespace adderops {
 namespace {
 
-// Calls pass(one of the Lanes types, Call). `result` is the layout of the tensor that it writes.
+// Calls pass(one of the Lanes types, call).
+template <class T, class Pass> void with_lanes(const Call<T> &call, const Pass &pass) {
+  if (RowPairs<T>::suits(call.conv))
+    pass(RowPairs<T>{}, call);
+  else if (NarrowGroups<T>::suits(call.conv))
+    pass(NarrowGroups<T>{}, call);
+  else if (WindowLanes<T>::suits(call.conv))
+    pass(WindowLanes<T>{}, call);
+  else
+    pass(PixelLanes<T>{}, call);
+}
+
+// The body of an entry point. `result` is the layout of the tensor that it writes.
 template <class Pass>
 const char *run(const adderops_conv &params, const adderops_conv_tensors &tensors,
                 const adderops_runtime &runtime, const adderops_layout &result, const Pass &pass) {
@@ -21,18 +33,19 @@ const char *run(const adderops_conv &params, const adderops_conv_tensors &tensor
                        static_cast<const T *>(tensors.operand),
                        static_cast<T *>(tensors.result),
                        params.sign != 0};
-    if (RowPairs<T>::suits(conv))
-      pass(RowPairs<T>{}, call);
-    else if (NarrowGroups<T>::suits(conv))
-      pass(NarrowGroups<T>{}, call);
-    else if (WindowLanes<T>::suits(conv))
-      pass(WindowLanes<T>{}, call);
-    else
-      pass(PixelLanes<T>{}, call);
+    with_lanes(call, pass);
   });
 }
 
 } // namespace
+
+template <class T> void adder_forward(const Call<T> &call) {
+  with_lanes(call, [](auto lanes, auto &call) { lanes.forward(call); });
+}
+
+template void adder_forward(const Call<float> &);
+template void adder_forward(const Call<double> &);
+
 } // namespace adderops
 
 using adderops::Call, adderops::Epilogue, adderops::run;

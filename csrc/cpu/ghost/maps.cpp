@@ -121,14 +121,15 @@ template <class T> void scatter(Pixels<T> from, const Maps<T> &maps, int64_t n, 
 }
 
 template <class T> void interleave(const Maps<T> &maps, int64_t n, int64_t channels, Range pixels, T *to) {
-  if (maps.channel == 1) {
+  if (maps.channel == 1 && maps.pixel == channels) {
     with_storage<T>(maps.dtype, [=, &maps]<class S>(S) {
       const S *from = maps.template at<S>(n, 0, pixels.begin);
       each_vector<T>(pixels.size() * channels, [=](int64_t i, int64_t count) ADDEROPS_INLINED {
         store_first(to + i, load_stored(from + i, count), count);
       });
     });
-  } else if (channels == 3 && !maps.narrow()) { // images, for which the compiler finds shuffles
+  } else if (channels == 3 && maps.pixel == 1 &&
+             !maps.narrow()) { // images, for which the compiler finds shuffles
     [](const T *__restrict from, int64_t plane, int64_t size, T *__restrict to) {
       for (int64_t p = 0; p < size; ++p)
         for (int64_t c = 0; c < 3; ++c)

@@ -12,6 +12,7 @@ template <class T> struct Maps {
   const void *data = nullptr;
   int64_t sample = 0, channel = 0, pixel = 0, offset = 0;
   int64_t dtype = ADDEROPS_FLOAT32; // any but a 16-bit one stands for T
+  bool is_slice = false;            // of maps with more channels, which must be left as they are
 
   static Maps dense(const void *data, const int64_t (&sizes)[4], bool channels_last, int64_t dtype) {
     const int64_t pixels = sizes[2] * sizes[3];

@@ -19,7 +19,8 @@ template <class T>
 bool suits_planes(const Cheap<T> &cheap, const Maps<T> &input, const Maps<T> &residual,
                   const Maps<T> &output) {
   return cheap.can_sweep() && input.channel > 1 && output.channel >= 4 * kLanes<T> &&
-         (!residual.data || residual.channel > 1) && cheap.input[3] <= INT32_MAX - kLanes<T>;
+         (!residual.data || (residual.channel > 1 && residual.dtype == output.dtype)) &&
+         cheap.input[3] <= INT32_MAX - kLanes<T>;
 }
 
 // The values of a plane between Traffic steps. Its vectors are quicker than a tile's, so steps are rarer.

@@ -6,29 +6,6 @@
 namespace adderops::ghost {
 namespace {
 
-// One axis of resizing by nearest neighbours, rounded as torch rounds it.
-class Nearest {
-public:
-  Nearest(int64_t small, int64_t large) : small_(small), large_(large), scale_(float(small) / large) {}
-
-  ADDEROPS_INLINE int64_t source(int64_t i) const { return std::min(int64_t(i * scale_), small_ - 1); }
-  Range sources(Range some) const { return {source(some.begin), source(some.end - 1) + 1}; }
-  Range copies(Range some) const { return {first_copy(some.begin), first_copy(some.end)}; }
-
-private:
-  int64_t first_copy(int64_t index) const {
-    Range left{0, large_};
-    while (left.size()) {
-      const int64_t middle = left.begin + left.size() / 2;
-      left = source(middle) < index ? Range{middle + 1, left.end} : Range{left.begin, middle};
-    }
-    return left.begin;
-  }
-
-  int64_t small_, large_;
-  float scale_;
-};
-
 // Calls body(sample, lanes, rows, written, traffic) for the whole target. `written` has those rows. The body
 // takes Traffic steps through the source's pixels.
 template <class T, class Body> void each_strip(const Pooling<T> &pooling, const Body &body) {
@@ -85,9 +62,9 @@ template <class T> void Pooling<T>::halve() const {
   });
 }
 
-template <class T> void Pooling<T>::gate(int64_t activation) const {
+template <class T> void Pooling<T>::gate(int64_t function) const {
   const Nearest down(other.height, target.height), across(other.width, target.width);
-  const Gated<T> function{activation == ADDEROPS_HARDSWISH};
+  const Gated<T> gated{function == ADDEROPS_HARDSIGMOID};
   each_strip(*this, [&](int64_t n, Lanes lanes, Range rows, const Strip<T> &written, Traffic &traffic) {
     const Strip<T> maps(source, n, lanes, rows, source.width);
     const Strip<T> gates(other, n, lanes, down.sources(rows), other.width);
@@ -97,7 +74,7 @@ template <class T> void Pooling<T>::gate(int64_t activation) const {
       const Pixels<T> from = maps.row(h), to = written.row(h), raw = gates.row(down.source(h));
       if (h == rows.begin || down.source(h) != down.source(h - 1))
         for (int64_t w = 0; w < other.width; ++w)
-          factors[w] = activation == ADDEROPS_IDENTITY ? raw[w] : function.gate(raw[w]);
+          factors[w] = function == ADDEROPS_IDENTITY ? raw[w] : gated.gate(raw[w]);
       if (other.width == 1)
         traffic.each(target.width,
                      [=, factor = *factors](int64_t w) ADDEROPS_INLINED { to.set(w, from[w] * factor); });

@@ -101,7 +101,7 @@ void run_steps(const adderops_ghost_program &program, const adderops_ghost_progr
     } else if (step.kind == ADDEROPS_STEP_HALVE) {
       pooling.halve();
     } else {
-      pooling.gate(step.activation == ADDEROPS_HARDSWISH ? ADDEROPS_HARDSWISH : ADDEROPS_SILU);
+      pooling.gate(step.activation == ADDEROPS_HARDSWISH ? ADDEROPS_HARDSIGMOID : ADDEROPS_SIGMOID);
     }
   }
 }

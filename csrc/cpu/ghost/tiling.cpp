@@ -67,7 +67,7 @@ Walk<T>::Walk(const Tiling &tiling, const Pass<T> &pass, int64_t task)
             stretch(count, tiling.slices_, slices.end - 1).end};
   index_ = slice_end_ = bands_.begin, slice = slices.begin - 1;
   traffic.active = pass.steps > 0 && tiling.groups_ == 1 && bands_.size() > 1;
-  streams_ = traffic.active && !written.narrow() &&
+  streams_ = traffic.active && !written.narrow() && !written.is_slice &&
              tiling.job_.batch * written.sample * int64_t(sizeof(T)) >= kStreamBytes;
 }
 

@@ -63,7 +63,7 @@ struct Plan {
     return false;
   }
 
-  Axis axis(int index) const {
+  TileAxis axis(int index) const {
     return {conv, index, tile[1 + index], index && !input.channels_last() ? 3 : 1};
   }
   int64_t pixels() const { return tile[0] * tile[1] * tile[2]; }
@@ -207,7 +207,7 @@ private:
   const Plan &plan_;
   const adderops_quantized_tensors &tensors_;
   const Filters &filters_;
-  const Axis rows_, columns_;
+  const TileAxis rows_, columns_;
   const int64_t pitch_, image_; // bytes of levels
   int64_t *offsets_;
 };

@@ -1,10 +1,9 @@
 // Rounds the input to its levels, and lays out those under a tile as padded channels-last bytes.
 #pragma once
 
-#include <numeric>
-
 #include "bytes.h"
 #include "cpu/adder/conv.h"
+#include "cpu/tile_axis.h"
 
 namespace adderops::quantized {
 
@@ -43,28 +42,6 @@ private:
   Vec<uint32_t> zero_point_;
 };
 
-// Which rows, or columns, of the input a tile holds. They are evenly spaced, unless strides or dilation
-// would leave many unread. Then each output has its own taps.
-struct Axis {
-  int64_t kernel, stride, dilation, padding;
-  int64_t spacing; // rows that no output reads are skipped, but columns are rounded in whole vectors
-  bool apart;
-  int64_t output_step, tap_step;
-
-  // `waste` is how many times as much an entry costs apart.
-  Axis(const adderops_conv &p, int axis, int64_t outputs, int64_t waste)
-      : kernel(p.weight.sizes[2 + axis]), stride(p.stride[axis]), dilation(p.dilation[axis]),
-        padding(p.padding[axis]), spacing(axis ? 1 : std::gcd(stride, dilation)),
-        apart(((outputs - 1) * stride + (kernel - 1) * dilation) / spacing >= waste * outputs * kernel),
-        output_step(apart ? kernel : stride / spacing), tap_step(apart ? 1 : dilation / spacing) {}
-
-  int64_t entries(int64_t outputs) const { return (outputs - 1) * output_step + (kernel - 1) * tap_step + 1; }
-  int64_t source(int64_t first_output, int64_t entry) const {
-    return first_output * stride - padding +
-           (apart ? entry / kernel * stride + entry % kernel * dilation : entry * spacing);
-  }
-};
-
 // Floats. A layer has more planes than the hardware can follow.
 inline constexpr int kPlaneLookahead = 64;
 
@@ -74,7 +51,8 @@ public:
   Stager(const Image &input, const float *grid) : input_(input), grid_(grid), zero_(grid_.zero()) {}
 
   // `count` entries from one row of the input, or of the padding if `row` is null.
-  void row(const float *row, const Axis &columns, int64_t first_output, int64_t count, uint8_t *to) const {
+  void row(const float *row, const TileAxis &columns, int64_t first_output, int64_t count,
+           uint8_t *to) const {
     if (!row)
       return pad(count, to);
     if (!columns.apart)

@@ -1,0 +1,282 @@
+"""Runs a plan in one native call. This fills the tables of csrc/adderops.h, and csrc/cpu/plan reads them."""
+
+import ctypes
+import itertools
+import math
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from adderops.backends import cpu, native
+from adderops.plan import arena, steps
+from adderops.plan.plan import Maps, Plan, Shape
+from adderops.plan.steps import Step, Window
+
+_KINDS = (
+    *("conv", "adder", "quantized", "ghost", "elementwise", "gate"),
+    *("max", "mean", "resize", "flatten", "copy"),
+)
+_ACTIVATIONS = steps.ACTIVATIONS + steps.GATES
+_WEIGHTS = "weight", "bias", "scale", "shift", "grid", "cheap_weight", "cheap_bias"
+_GROUP_ARENA, _BATCH_ARENA = -1, -2
+_CPU = torch.device("cpu")
+
+_LINE = 16  # float32 elements of a cache line
+# The maps of the samples that go through a stage together fit L2, and share the weights' way there.
+_GROUP_BYTES = 512 << 10
+# The head is a plan's last steps on maps of at most this many pixels, too few to repay reading large weights.
+_HEAD_PIXELS = 16
+# Weights that outgrow this come from beyond L2 for every group, so a head gives each this many pixels.
+_LARGE_WEIGHT_BYTES, _HEAD_GROUP_PIXELS = 256 << 10, 96
+# With fewer filters in a group, adder kernels put pixels in the lanes, and are faster on contiguous maps.
+_FEW_FILTERS = 16
+
+
+class _Packing(ctypes.Structure):
+    _fields_ = (("step", ctypes.c_int64 * 28), ("dtype", ctypes.c_int64))
+
+
+class _Stage(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("steps", "group", "least_group", "arena"))
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("batch", "dtype", "batch_arena")),
+        ("stages", _Stage * 2),
+    )
+
+
+class _Storage(NamedTuple):
+    """Dense maps in memory: the first fields of an adderops_plan_value."""
+
+    place: int
+    offset: int
+    dtype: int
+    channels_last: bool
+    channels: int
+
+
+class Executor:
+    """A plan with its weights packed. They must not change afterwards."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._library = cpu.library()
+        self._plan, self._output_copies = _with_output_copies(plan)
+        values = *plan.inputs, *(step.target for step in self._plan.steps)
+        self._indices = {value: index for index, value in enumerate(values)}
+        weights = [[_dense(getattr(step, name, None)) for name in _WEIGHTS] for step in self._plan.steps]
+        given = [each for step in weights for each in step if each is not None]
+        self._dtype = next((each.dtype for each in given if each.is_floating_point()), None)
+        self._weight_bytes = [sum(each.nbytes for each in step if each is not None) for step in weights]
+
+        rows: list[list[int]] = []
+        tensors: list[Tensor | None] = []
+        self._first_rows = [0]  # of each step, and then the count of all
+        parts = itertools.count(len(values))
+        for step, own in zip(self._plan.steps, weights, strict=True):
+            for row in self._rows(step, own[0], parts):
+                rows.append(row)
+                tensors += self._packed(step, row, own)
+            self._first_rows.append(len(rows))
+        self._constants = native.Constants([_table(rows), *tensors])
+
+    def bind(
+        self, inputs: Sequence[Maps], outputs: Sequence[Maps]
+    ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        """The plan as a function of tensors that `inputs` describes, which it does not check."""
+        params, values = self._lay_out(inputs, outputs)
+        library, constants, outputs = self._library, self._constants, tuple(outputs)
+
+        def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+            results = [maps.empty(_CPU) for maps in outputs]
+            library.call("adderops_plan_run", params, (values, *tensors, *results), _runtime(), constants)
+            return results
+
+        return run
+
+    def _rows(self, step: Step, weight: Tensor | None, parts: Iterator[int]) -> list[list[int]]:
+        """Its adderops_plan_step structs. Slices and concatenations copy from and to values of their own."""
+        source, target = self._indices[step.source], self._indices[step.target]
+        if isinstance(step, steps.Concat):
+            return [_row(step, None, self._indices[part], -1, next(parts)) for part in step.operands]
+        if isinstance(step, steps.Slice):
+            return [_row(step, None, next(parts), -1, target)]
+        other = step.gates if isinstance(step, steps.Gate) else getattr(step, "residual", None)
+        return [_row(step, weight, source, -1 if other is None else self._indices[other], target)]
+
+    def _packed(self, step: Step, row: list[int], weights: list[Tensor | None]) -> list[Tensor | None]:
+        """Its adderops_plan_weights."""
+        weight, *rest = weights
+        if weight is None:
+            return [*weights, None]
+        assert self._dtype is not None
+        params = _Packing(tuple(row), native.DTYPES.index(self._dtype))
+        size, packed = torch.zeros((), dtype=torch.int64, device=_CPU), None
+        self._library.call("adderops_plan_pack", params, (*weights, None, size), _runtime())
+        if count := int(size):
+            packed = torch.empty(count, dtype=torch.uint8, device=_CPU)
+            self._library.call("adderops_plan_pack", params, (*weights, packed, size), _runtime())
+        # Only a float adder step reads its weight again, for the shapes that suit the eager kernels.
+        return [weight if _kind(step) == "adder" else None, *rest, packed]
+
+    def _lay_out(self, inputs: Sequence[Maps], outputs: Sequence[Maps]) -> tuple[_Params, Tensor]:
+        plan, batch = self._plan, inputs[0].shape[0]
+        dtype = self._precision((*inputs, *outputs))
+        shapes = plan.shapes([maps.sample for maps in inputs])
+        storage = {
+            value: _Storage(place, 0, native.DTYPES.index(maps.dtype), maps.channels_last, maps.shape[1])
+            for place, (value, maps) in enumerate(
+                zip(plan.inputs + plan.outputs, (*inputs, *outputs), strict=True)
+            )
+        }
+        code = native.DTYPES.index(dtype)
+        for value, copy in self._output_copies.items():
+            if storage[copy].dtype == code:  # later steps can read the output itself
+                storage[value] = storage[copy]
+        planar = _planar_values(plan, shapes, storage)
+        views = arena.views(plan.steps, shapes, shapes.keys() - storage.keys() - planar)
+        lifetimes = arena.lifetimes(plan.steps, views)
+
+        head = _head(plan, shapes) if batch > 1 else len(plan.steps)
+        sizes: tuple[dict[int, int], ...] = {}, {}, {}  # in the body, in the head, and from one to the other
+        for value, lifetime in lifetimes.items():
+            if value not in storage:
+                sizes[0 if lifetime.stop <= head else 1 if lifetime.start >= head else 2][value] = math.prod(
+                    shapes[value]
+                )
+        arenas = [arena.place(each, lifetimes, _LINE) for each in sizes]
+        for place, each in zip((_GROUP_ARENA, _GROUP_ARENA, _BATCH_ARENA), arenas, strict=True):
+            for value, offset in each.offsets.items():
+                storage[value] = _Storage(place, offset, code, value not in planar, shapes[value][0])
+
+        stages = (
+            self._stage(range(head), shapes, arenas[0].size, batch, dtype),
+            self._stage(range(head, len(plan.steps)), shapes, arenas[1].size, batch, dtype),
+        )
+        return _Params(batch, code, arenas[2].size, stages), _table(self._values(shapes, storage, views))
+
+    def _precision(self, described: Sequence[Maps]) -> torch.dtype:
+        precisions = {torch.promote_types(maps.dtype, torch.float32) for maps in described}
+        if self._dtype is not None:
+            precisions.add(self._dtype)
+        if len(precisions) > 1:
+            raise ValueError("a plan's weights, inputs and outputs must be all float64, or none")
+        return precisions.pop()
+
+    def _stage(
+        self, indices: range, shapes: dict[int, Shape], size: int, batch: int, dtype: torch.dtype
+    ) -> _Stage:
+        rows = self._first_rows[indices.stop] - self._first_rows[indices.start]
+        if len(indices) <= 1:  # a lone kernel shares out and prefetches a whole batch best itself
+            return _Stage(rows, batch, batch + 1, size)
+        group, least = _GROUP_BYTES // max(1, size * dtype.itemsize), 1
+        if sum(self._weight_bytes[indices.start : indices.stop]) > _LARGE_WEIGHT_BYTES:
+            pixels = max(math.prod(shapes[self._plan.steps[index].target][1:]) for index in indices)
+            least = -(-_HEAD_GROUP_PIXELS // pixels)
+        return _Stage(rows, max(group, least), least, size)
+
+    def _values(
+        self, shapes: dict[int, Shape], storage: dict[int, _Storage], views: dict[int, arena.View]
+    ) -> Iterator[tuple[int, ...]]:
+        """The adderops_plan_value structs: the plan's values, and then the parts that `_rows` numbers."""
+
+        def part(value: int, first: int, shape: Shape) -> tuple[int, ...]:
+            base, start = views.get(value, (value, 0))
+            return *storage[base], start + first, *shape
+
+        for value in self._indices:
+            yield part(value, 0, shapes[value])
+        for step in self._plan.steps:
+            if isinstance(step, steps.Slice):
+                yield part(step.source, step.start, shapes[step.target])
+            elif isinstance(step, steps.Concat):
+                first = 0
+                for operand in step.operands:
+                    yield part(step.target, first, shapes[operand])
+                    first += shapes[operand][0]
+
+
+def _with_output_copies(plan: Plan) -> tuple[Plan, dict[int, int]]:
+    """Copies each output that later steps read, since they must not see it rounded to 16 bits."""
+    read = plan.last_uses()
+    fresh = itertools.count(1 + max((*plan.inputs, *(step.target for step in plan.steps))))
+    copies = {value: next(fresh) for value in plan.outputs if value in read}
+    extended: list[Step] = []
+    for step in plan.steps:
+        extended.append(step)
+        if step.target in copies:
+            extended.append(steps.Concat(source=step.target, others=(), target=copies[step.target]))
+    return Plan(
+        plan.inputs, tuple(extended), tuple(copies.get(value, value) for value in plan.outputs)
+    ), copies
+
+
+def _planar_values(plan: Plan, shapes: dict[int, Shape], given: dict[int, _Storage]) -> set[int]:
+    """The contiguous ones. An inner value is channels-last, unless its step is faster on planes."""
+    planar = {value for value, maps in given.items() if not maps.channels_last or maps.channels == 1}
+    for step in plan.steps:
+        if step.source in planar and step.target not in given and _keeps_planes(step):
+            planar.add(step.target)
+    return planar
+
+
+def _keeps_planes(step: Step) -> bool:
+    match step:
+        case steps.Adder():
+            return len(step.weight) < _FEW_FILTERS * step.groups
+        case steps.Pool():
+            return step.reduction == "max"
+    return isinstance(step, steps.Elementwise)
+
+
+def _head(plan: Plan, shapes: dict[int, Shape]) -> int:
+    """The index of its first step."""
+    for index in reversed(range(len(plan.steps))):
+        step = plan.steps[index]
+        if any(math.prod(shapes[value][1:]) > _HEAD_PIXELS for value in (*step.operands, step.target)):
+            return index + 1
+    return 0
+
+
+def _kind(step: Step) -> str:
+    match step:
+        case steps.Adder(grid=Tensor()):
+            return "quantized"
+        case steps.Pool():
+            return step.reduction
+        case steps.Concat() | steps.Slice():
+            return "copy"
+    return type(step).__name__.lower()
+
+
+def _row(step: Step, weight: Tensor | None, source: int, other: int, target: int) -> list[int]:
+    activation = step.function if isinstance(step, steps.Gate) else getattr(step, "activation", "identity")
+    window = getattr(step, "window", None) or Window(kernel=(0, 0))
+    cheap: Sequence[int] = 0, 0, 0
+    if isinstance(step, steps.Ghost):
+        cheap = len(step.cheap_weight) // len(step.weight), *step.cheap_weight.shape[2:]
+    return [
+        *(_KINDS.index(_kind(step)), _ACTIVATIONS.index(activation), source, other, target),
+        *itertools.chain(*window),
+        *(getattr(step, "groups", 1), getattr(step, "count_include_pad", False), *cheap),
+        *((0,) * 8 if weight is None else (*weight.shape, *weight.stride())),
+    ]
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    tensor = tensor.detach()
+    return tensor if tensor.is_contiguous(memory_format=torch.channels_last) else tensor.contiguous()
+
+
+def _table(rows: Iterable[Sequence[int]]) -> Tensor:
+    return torch.frombuffer(array("q", list(itertools.chain.from_iterable(rows))), dtype=torch.int64)
+
+
+def _runtime() -> native.Runtime:
+    return cpu._runtime(torch.get_num_threads())
