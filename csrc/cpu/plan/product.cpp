@@ -25,6 +25,8 @@ constexpr int64_t kBoxBytes = 64 << 10, kMostBoxBytes = 256 << 10;
 constexpr int64_t kNearWeightBytes = 32 << 10;
 
 struct MultiplyAdd {
+  static constexpr int kConstants = 0;
+
   template <class V> ADDEROPS_INLINE V operator()(V sum, V x, V w) const { return sum + x * w; }
 };
 
@@ -300,9 +302,7 @@ template <class T> void sum_products(const T *packed, const Elementwise<T> &epil
 
 void sum_minima(const float *packed, const Elementwise<float> &epilogue) {
   with_ports<float>([&](auto on_fma) {
-    // Sixteen registers have no room for the constant.
-    Product<float>(packed, epilogue, add_chunk<Minimum<float, on_fma && kRegisters == 32>, float>, true)
-        .run();
+    Product<float>(packed, epilogue, add_chunk<Minimum<float, on_fma>, float>, true).run();
   });
 }
 

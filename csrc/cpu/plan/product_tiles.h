@@ -71,15 +71,17 @@ ADDEROPS_INLINE void add_tile(const TileJob<T> &job, int64_t first) {
 }
 
 template <class Term, int V, class T> __attribute__((noinline)) void add_tiles(const TileJob<T> &job) {
+  // With sixteen registers, a term's constant takes the place of a pixel.
+  constexpr int kPixels = kTilePixels - (kRegisters == 16 && V > 1 ? Term::kConstants : 0);
   const char *next = job.next;
   for (int64_t first = 0; first < job.pixels;) {
     for (int64_t line = 0; line < job.ahead; ++line, next += ghost::kLine)
       __builtin_prefetch(next, 0, 2);
     const int64_t left = job.pixels - first;
-    if (left <= kShortTilePixels || (left > kTilePixels && left <= 2 * kShortTilePixels))
+    if (ceil_div(left, kShortTilePixels) == ceil_div(left, kPixels))
       add_tile<Term, kShortTilePixels, V>(job, first), first += kShortTilePixels;
     else
-      add_tile<Term, kTilePixels, V>(job, first), first += kTilePixels;
+      add_tile<Term, kPixels, V>(job, first), first += kPixels;
   }
 }
 
