@@ -59,10 +59,11 @@ def _rebound(memo: dict[int, Any], function: FunctionType) -> FunctionType:
     return rebound
 
 
-def rewrite(model: nn.Module, rules: Sequence[Rule]) -> nn.Module:
+def rewrite(model: nn.Module, rules: Sequence[Rule], *, wrapping: bool = False) -> nn.Module:
     """Offers each module to the rules in order, parents first. A shared module stays shared.
 
     Plain containers, helper objects, bound methods and partials that held a module get its replacement too.
+    With `wrapping`, a replacement holds the module that it replaces, and keeps it.
     """
     done: dict[nn.Module, nn.Module] = {}
 
@@ -78,11 +79,9 @@ def rewrite(model: nn.Module, rules: Sequence[Rule]) -> nn.Module:
     model = visit("", model)
     if any(old is not new for old, new in done.items()):
         memo = {id(old): new for old, new in done.items()}
-        redirect(
-            model,
-            lambda _, module: done.get(module, module),
-            functools.cache(functools.partial(_rebound, memo)),
-        )
+        rebound = functools.cache(functools.partial(_rebound, memo))
+        wrappers = [new for old, new in done.items() if wrapping and old is not new]
+        redirect(model, lambda _, module: done.get(module, module), rebound, wrappers)
     return model
 
 
@@ -102,12 +101,14 @@ def redirect(
     model: nn.Module,
     target: Callable[[str, nn.Module], nn.Module],
     replace_function: Callable[[FunctionType], FunctionType] = lambda function: function,
+    closed: Sequence[nn.Module] = (),
 ) -> None:
     """Points each reference to a module, anywhere inside the model, at `target(name, module)`.
 
-    Functions are not entered, since a copy may share them with its source.
+    Functions are not entered, since a copy may share them with its source. Nor are the `closed` modules.
     """
     seen: dict[int, tuple[Any, Any]] = {}  # holds the originals too, so that no id is used twice
+    skipped = set(map(id, closed))
 
     def visit(name: str, value: Any) -> Any:
         if isinstance(value, _LEAVES) or _is_plain_data(value):
@@ -117,6 +118,8 @@ def redirect(
         if id(value) not in seen:
             result = target(name, value) if isinstance(value, nn.Module) else value
             seen[id(value)] = value, result
+            if id(result) in skipped:
+                return result
             seen[id(value)] = value, with_contents(name, result)
             attributes(name, seen[id(value)][1])
         return seen[id(value)][1]

@@ -14,3 +14,8 @@ def lazy_clone(tensor: Tensor) -> Tensor:
 def storage_address() -> Callable[[Tensor], int]:
     """Unlike `data_ptr`, this does not count as a write to a copy-on-write tensor."""
     return torch._C._data_address  # type: ignore[attr-defined]
+
+
+def compile_only_inline(function: Callable[..., object]) -> None:
+    """Dynamo still traces a call of the function, but after a graph break it leaves that frame alone."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)

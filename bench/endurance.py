@@ -60,7 +60,7 @@ def main() -> int:
     torch.optim.swa_utils.update_bn([images()], model)
     print("| Steps | Resident MB |\n| ---: | ---: |")
     for report in range(1, REPORTS + 1):
-        copies = adderops.fuse(model.eval()), adderops.quantize(model, [images()])
+        copies = adderops.fuse(model.eval(), report=None), adderops.quantize(model, [images()], report=None)
         model.train()
         for step in range(options.steps // REPORTS):
             x = images()

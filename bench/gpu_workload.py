@@ -67,8 +67,8 @@ def _inference(device: str) -> Results:
         layer = adderops.AdderConv2d(in_channels, out_channels, **arguments)
         model = nn.Sequential(layer, nn.BatchNorm2d(out_channels), nn.ReLU()).to(device).eval()
         input = _maps(in_channels, device, layout)
-        yield f"fused {layer}", adderops.fuse(model)(input)
-        yield f"quantized {layer}", adderops.quantize(model, [input])(input)
+        yield f"fused {layer}", adderops.fuse(model, report=None)(input)
+        yield f"quantized {layer}", adderops.quantize(model, [input], report=None)(input)
 
 
 PARTS = {"adder": _adder, "ghost": _ghost, "inference": _inference}

@@ -7,7 +7,8 @@ from torch import nn
 
 import adderops
 from adderops import AdderConv2d
-from adderops.layers.fused_adder import FusedAdder
+from adderops.ops import capture
+from adderops.plan import steps
 
 MAPS = (2, 4, 5, 6)
 
@@ -56,19 +57,30 @@ def trained(model, *shapes):
     return model.eval()
 
 
+@torch.no_grad()
+def how_it_runs(fused, *inputs, **keywords):
+    """The result, the plans that ran, and why each other operation ran in torch."""
+    notes = []
+    capture.state.listener = lambda _, how: notes.append(how)
+    try:
+        result = fused(*inputs, **keywords)
+    finally:
+        capture.state.listener = None
+    plans = [each.packed.plan for each in notes if not isinstance(each, str)]
+    return result, plans, [each for each in notes if isinstance(each, str)]
+
+
 def calls(fused, *inputs, **keywords):
-    """The result, and for each fused layer that ran, its activation and whether it took a residual."""
-    seen = []
+    """The result, and for each adder step that took in a norm, its activation and whether it took a residual."""
+    result, plans, _ = how_it_runs(fused, *inputs, **keywords)
+    adders = [step for plan in plans for step in plan.steps if isinstance(step, steps.Adder)]
+    merged = [step for step in adders if (step.scale != 1).any()]
+    return result, [step.activation + "+" * (step.residual is not None) for step in merged]
 
-    def note(layer, args):
-        seen.append(layer.activation + "+" * (len(args) - 1))
 
-    layers = [each for each in fused.modules() if isinstance(each, FusedAdder)]
-    handles = [each.register_forward_pre_hook(note) for each in layers]
-    result = fused(*inputs, **keywords)
-    for handle in handles:
-        handle.remove()
-    return result, seen
+def runs_as_one_plan(fused, *inputs):
+    _, plans, left = how_it_runs(fused, *inputs)
+    return (len(plans), left) == (1, [])
 
 
 def assert_same(found, expected):

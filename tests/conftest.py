@@ -16,7 +16,7 @@ import placements
 from adderops.ops import repeats
 
 pytest.register_assert_rewrite(
-    "backend_suite", "fused_suite", "ghost_suite", "ghost_program_suite", "running_suite"
+    "backend_suite", "fused_suite", "ghost_suite", "fused_ghost_suite", "running_suite"
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -81,7 +81,7 @@ def test_keeps_keys_and_results_and_fuses_whole_blocks():
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_same_step(ours, theirs, x, tolerance=1e-5)
     fused = adderops.fuse(theirs.float().eval())
-    assert [type(block).__name__ for block in fused] == ["FusedGhost"] * 2
+    assert [type(block).__name__ for block in fused] == ["Frozen"] * 2
     torch.testing.assert_close(fused(x.float()), theirs(x.float()), rtol=1e-4, atol=1e-4)
 
 

@@ -11,8 +11,8 @@ import adderops
 import placements
 from adderops.ops.ghost import ghost
 from bench import gpu_workload
-from ghost_program_suite import GhostProgramSuite, block
-from ghost_program_suite import check as check_program
+from fused_ghost_suite import FusedGhostSuite, block
+from fused_ghost_suite import check as check_program
 from ghost_suite import CASES, DEPTHWISE, LAYOUTS, Case, GhostSuite, check, expected, layouts, run
 from native.emulated_cuda import device, emulated_cuda, emulator  # noqa: F401
 from test_gpu import captured, most_of_the_memory  # noqa: F401
@@ -50,7 +50,7 @@ class TestOperator(GhostSuite):
         check(replace(CASES[name], layout=layout, dtype=dtype), device)
 
 
-class TestProgram(GhostProgramSuite):
+class TestProgram(FusedGhostSuite):
     examples = 15
 
     @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 3e-3), (torch.bfloat16, 3e-2)], ids=str)

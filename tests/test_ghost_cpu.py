@@ -15,7 +15,7 @@ from adderops.ops import pointwise as products
 from adderops.ops.ghost import ghost
 from bench import timing
 from ghost_models import randomised, step
-from ghost_program_suite import GhostProgramSuite, assert_near
+from fused_ghost_suite import FusedGhostSuite, assert_near
 from ghost_suite import DEPTHWISE, LAYOUTS, TOLERANCES, Case, GhostSuite, check, expected, layouts, run
 from native.variants import IN_PROCESS, cpu_variant  # noqa: F401
 
@@ -35,7 +35,7 @@ class TestOperator(GhostSuite):
     pass
 
 
-class TestPrograms(GhostProgramSuite):
+class TestPrograms(FusedGhostSuite):
     examples = 20
 
 

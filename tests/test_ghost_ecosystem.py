@@ -16,9 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import adderops
 from adderops.ops import pointwise as products
 from adderops.ops.ghost import ghost, ghost_grad
-from adderops.ops.ghost_program import ghost_program
 from ghost_models import assert_same_step, randomised, step
-from ghost_program_suite import assert_near, block
+from fused_ghost_suite import assert_near, block
 from ghost_suite import CASES
 
 modes = pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
@@ -56,11 +55,6 @@ def test_opcheck_of_the_ghost_operator(name, layout):
         if arguments[place] is not None:
             arguments[place].requires_grad_()
     torch.library.opcheck(ghost, (*arguments, *form))
-
-
-def test_opcheck_of_programs():
-    fused, x = adderops.fuse(block()), torch.randn(2, 6, 7, 6, requires_grad=True)
-    torch.library.opcheck(ghost_program, (x, fused.dense, fused.fine, fused.program, None))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 import adderops
-from ghost_program_suite import GhostProgramSuite
+from fused_ghost_suite import FusedGhostSuite
 from ghost_suite import GhostSuite
 
 
@@ -15,5 +15,5 @@ class TestReference(GhostSuite):
     pass
 
 
-class TestPrograms(GhostProgramSuite):
+class TestPrograms(FusedGhostSuite):
     pass

@@ -17,7 +17,7 @@ from adderops.functional import adder_conv2d
 from adderops.ops.ghost import ghost
 from backend_suite import LAYOUTS, SMALL, check, in_layout, over
 from formula import Case, relative_error
-from ghost_program_suite import block
+from fused_ghost_suite import block
 from placements import on_gpu_backends
 
 pytestmark = on_gpu_backends

@@ -42,7 +42,7 @@ def quantized(*arguments, **keywords):
     model = adderops.quantize(unit(*arguments), [torch.randn(MAPS)])
     for layer in model.modules():
         if isinstance(layer, adderops.quantization.QuantizedAdder):
-            vars(layer).update({name: (value, value) for name, value in keywords.items()})
+            vars(layer.layer).update({name: (value, value) for name, value in keywords.items()})
     return model
 
 

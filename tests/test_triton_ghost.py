@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import triton_support
 from backend_suite import over
-from ghost_program_suite import GhostProgramSuite
+from fused_ghost_suite import FusedGhostSuite
 from ghost_suite import DEPTHWISE, LAYOUTS, Case, GhostSuite, check, layouts
 
 pytest.importorskip("triton")
@@ -22,7 +22,7 @@ class TestTriton(GhostSuite):
     examples = 4  # on a GPU, each compiles seven kernels
 
 
-class TestTritonProgram(GhostProgramSuite):
+class TestTritonProgram(FusedGhostSuite):
     examples = 6
 
 

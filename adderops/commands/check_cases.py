@@ -149,11 +149,12 @@ def _adder_block() -> tuple[Any, Tensor, Tensor]:
     return block, input, raw
 
 
+@torch.no_grad()
 def _fused_adder(device: torch.device) -> list[Comparison]:
     block, input, raw = _adder_block()
     norm = copy.deepcopy(block[1]).double()
     scale = _per_channel(norm.weight / (norm.running_var + norm.eps).sqrt())
-    found = adderops.fuse(block.to(device))(input.to(device))
+    found = adderops.fuse(block.to(device), report=None)(input.to(device))
     # The bound is that of the sums, which the norm scales.
     return [_compare("output", found, norm(raw).relu(), _OUTPUT_BOUND, relative_to=raw * scale)]
 
@@ -161,7 +162,7 @@ def _fused_adder(device: torch.device) -> list[Comparison]:
 def _quantized_adder(device: torch.device) -> list[Comparison]:
     """Against the integer definition of docs/quantization.md."""
     block, input, _ = _adder_block()
-    model: Any = adderops.quantize(block.to(device), input.to(device))
+    model: Any = adderops.quantize(block.to(device), input.to(device), report=None)
     layer = model[0].fused0
     gain, zero_point, top = layer.grid.cpu()
     # Levels count from the zero point here, so that padding with zeros is right.
@@ -209,5 +210,5 @@ def _ghost(device: torch.device) -> list[Comparison]:
 @torch.no_grad()
 def _fused_ghost(device: torch.device) -> list[Comparison]:
     module, twin, input = _ghost_module(training=False)
-    found = adderops.fuse(module.to(device))(input.to(device))
+    found = adderops.fuse(module.to(device), report=None)(input.to(device))
     return [_compare("output", found, _ghost_formula(twin, _exact(input)), _OUTPUT_BOUND)]

@@ -31,8 +31,11 @@ def fuse(
             args = example if isinstance(example, tuple) else (example,)
             is_known = type(model) in tracing.CONTAINERS and tracing.is_known(model)
             model = Frozen(preparation.with_plans(model, freeze=False), None if is_known else args)
-            copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in args]
-            text = reports.of_call("fuse", lambda: model(*copies))
+            copies = tuple(each.clone() if isinstance(each, torch.Tensor) else each for each in args)
+            if refusal := getattr(model.runner(copies), "refusal", None):
+                text = f"{reports.of_modules('fuse', model.source)}\nThe example is not used, since {refusal}"
+            else:
+                text = reports.of_call("fuse", lambda: model(*copies))
     if report:
         report(text)
     return model

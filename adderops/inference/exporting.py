@@ -41,10 +41,13 @@ class Exported:
             with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 exported = torch.export.export(model, _copies(args))
         except Exception as error:  # the model's code, given fake tensors, may raise anything
-            self.refusal = f"torch.export cannot capture it ({type(error).__name__})"
+            self.refusal = f"torch.export cannot capture the model ({type(error).__name__})"
             return
         finally:
             state.active = was_active
+        for node in list(exported.graph.nodes):  # the signature implies these, and each would end a plan
+            if "assert_tensor_metadata" in str(node.target):
+                exported.graph.erase_node(node)
         tensors = exported.constants | dict(model.named_parameters(remove_duplicate=False))
         tensors |= dict(model.named_buffers(remove_duplicate=False))
         specs = exported.graph_signature.input_specs
@@ -58,7 +61,7 @@ class Exported:
     def __call__(self, *args: Any) -> Any:
         if self.refusal:
             return self._model(*args)
-        results = self._program.run([*self._weights, *args], self._plans, capture.state.listener)
+        results = self._program.run([*self._weights, *args], self._plans)
         return self._outputs.unflatten(list(results))
 
 
@@ -69,12 +72,12 @@ def _copies(args: Sequence[Any]) -> tuple[Any, ...]:
 def _refusal(model: nn.Module, args: Sequence[Any]) -> str | None:
     """A graph keeps no effect that the code has in Python."""
     if not all(map(tracing.is_quiet, model.modules())):
-        return "it has hooks"
+        return "the model has hooks"
     trial = tracing.without_plans(copy_model(model))
     watch, buffers = ModuleWatch(trial.modules()), [each.clone() for each in trial.buffers()]
     python_state = random.getstate()
     with torch.no_grad(), torch.random.fork_rng([]):
         trial(*_copies(args))
     if not (watch.holds() and all(map(torch.equal, buffers, trial.buffers()))):
-        return "its forward pass changes it"
-    return None if random.getstate() == python_state else "it draws Python's random numbers"
+        return "the forward pass changes the model"
+    return None if random.getstate() == python_state else "the model draws Python's random numbers"

@@ -6,9 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 
-from adderops.inference import forward, tracing
+from adderops.inference import dynamo, forward, tracing
 from adderops.inference.exporting import Exported, signature
-from adderops.models.ghost import GhostNet
 from adderops.ops import capture
 
 _REMEDY = "Change the model that was given to fuse, and fuse it again"
@@ -22,21 +21,25 @@ class Frozen(tracing.Sealed):
         super().__init__()
         self.eval()
         vars(self).update(source=source.requires_grad_(False), is_exposed=False, _runners={})
-        vars(self)["_signature"] = example and signature(example)
+        vars(self).update(_signature=example and (signature(example) or ()), _number=dynamo.number_for(self))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         forward.check_eval(self)
         if torch.compiler.is_dynamo_compiling():
-            if capture.is_active() and type(self.source) is GhostNet:
-                return forward.outside_the_graph(self.forward, *args, **kwargs)
+            is_known = (
+                self._signature is None and not kwargs and all(isinstance(each, Tensor) for each in args)
+            )
+            if capture.is_active() and is_known:
+                return dynamo.sealed_call(self._number, *args)
         elif args and isinstance(args[0], fx.Proxy):
             tracer: Any = args[0].tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
-        elif not kwargs and forward.suits_plans(self, args) and (run := self._runner(args)):
+        elif not kwargs and forward.suits_plans(self, args) and (run := self.runner(args)):
             return run(*args)
         return self.source(*args, **kwargs)
 
-    def _runner(self, args: tuple[Any, ...]) -> Any:
+    def runner(self, args: tuple[Any, ...]) -> Any:
+        """What runs such a call without watching the source, if anything can."""
         key = (
             signature(args)
             if self._signature
@@ -62,7 +65,7 @@ class Frozen(tracing.Sealed):
         source = vars(self).get("source")
         if source is not None and name not in vars(self) and not hasattr(type(self), name):
             # Others' code may read an attribute that does not exist yet.
-            if hasattr(source, name) or (self._signature and not name.startswith("_")):
+            if hasattr(source, name) or (self._signature is not None and not name.startswith("_")):
                 raise AttributeError(
                     f"this {type(source).__name__} is frozen, so its {name} cannot change. {_REMEDY}"
                 )
@@ -102,6 +105,9 @@ class Frozen(tracing.Sealed):
         else:
             missing += [prefix + key for key in result.missing_keys]
             unexpected += [prefix + key for key in result.unexpected_keys]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_number": dynamo.number_for(self)})
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runners": {}, "_epoch": None, "is_exposed": False}

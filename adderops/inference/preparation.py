@@ -46,7 +46,9 @@ def with_plans(model: nn.Module, freeze: bool = True) -> nn.Module:
     precision.protect(model)
     if freeze:
         uses = _uses(model)
-        model = rewrite(model, [lambda _, module: Frozen(module) if _can_freeze(module, uses) else None])
+        model = rewrite(
+            model, [lambda _, module: Frozen(module) if _can_freeze(module, uses) else None], wrapping=True
+        )
     for module in model.modules():
         holds_layers = bool(module._modules) and not tracing.is_layer(module)
         if (holds_layers or (module is model and tracing.is_layer(module))) and _has_plain_forward(module):

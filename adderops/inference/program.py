@@ -17,7 +17,7 @@ from adderops.inference.lowering import Lowering, Value
 from adderops.inference.operations import operation_of
 from adderops.inference.stepwise import Stepwise
 from adderops.inference.watch import WeightWatch
-from adderops.ops import adder_output
+from adderops.ops import adder_output, capture
 from adderops.plan import passes, serial, steps
 from adderops.plan.plan import Plan
 
@@ -127,10 +127,8 @@ class Program:
             self._live.append(live := [each for each in live if last_uses[each] >= position])
             live = [*live, node]
 
-    def run(
-        self, args: Sequence[Any], plans: Plans, note: Callable[[fx.Node, Call | str], None] | None = None
-    ) -> Any:
-        """`note` is told of each plan that runs, and of why each other node runs in torch."""
+    def run(self, args: Sequence[Any], plans: Plans) -> Any:
+        note = capture.state.listener
         known = dict(zip(self.placeholders, args, strict=True))
         nodes, operations, position = self.graph.nodes, self.graph.operations, 0
         while position < len(nodes):

@@ -1,5 +1,6 @@
 """The table in which `fuse` and `quantize` say what plans cover, what stays in torch, and why."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -74,4 +75,5 @@ def _name(node: Any) -> str:
     if hasattr(node.target, "module"):
         return node.target.name
     path, _ = [("", None), *node.meta.get("nn_module_stack", {}).values()][-1]
+    path = re.sub(r"^L\[.*?\]\.?", "", path)  # Dynamo's start at a local variable
     return f"{node.name} in {path}" if path else node.name

@@ -31,7 +31,7 @@ _NARROW_WEIGHTS = 1 << 18
 
 def takes(input: Any) -> bool:
     is_maps = isinstance(input, Tensor) and input.dim() == 4 and input.dtype in PRECISION
-    return is_maps and operators_allowed() and not capture.is_active()
+    return is_maps and not capture.is_active() and operators_allowed()
 
 
 def is_unobserved(module: nn.Module) -> bool:

@@ -19,6 +19,7 @@ class _FusedGhost(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         frozen = Frozen(Program(state["program"], **state["_buffers"]))
         _become(self, frozen, state)
+        self.__setstate__(self.__getstate__())  # which gives it a number of its own
         states.accept_released_states(self)
 
 

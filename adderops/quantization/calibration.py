@@ -135,7 +135,7 @@ def observe(model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable
     hooks = [each._hook for each in observers.values()] + [
         each.register_forward_pre_hook(pair) for each in norms
     ]
-    observed = rewrite(model, [lambda _, module: observers.get(module)])
+    observed = rewrite(model, [lambda _, module: observers.get(module)], wrapping=True)
     index = None
     for index, batch in enumerate(batches):
         try:

@@ -38,7 +38,7 @@ class _Form:
 
 _FORMS = {
     _INFERENCE: {
-        "fused": _Form(lambda _, model: adderops.fuse(model), {"cpu": 1.0, "cuda": 1.25}),
+        "fused": _Form(lambda _, model: adderops.fuse(model, report=None), {"cpu": 1.0, "cuda": 1.25}),
         "unfused": _Form(lambda _, model: model, {}),
     },
     _TRAINING: {"ours": _Form(lambda _, model: model, {"cpu": 1.35, "cuda": 1.5})},

@@ -167,7 +167,7 @@ def _module(session: Session, table: str, shape: Shape, precision: str, memory: 
             theirs = getattr(timm_ghostnet, shape.kind)(shape.input[1], *shape[1:-1]).to(x.device, dtype)
             models = {"ours": adderops.accelerate(theirs), "eager": theirs}
             if task == "inference":
-                models["fused"] = adderops.fuse(models["ours"].eval())
+                models["fused"] = adderops.fuse(models["ours"].eval(), report=None)
             session.measure(
                 f"{table}, {task}", case, _contenders(case, models, x, precision), memory=memory, seconds=0.02
             )

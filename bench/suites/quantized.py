@@ -143,7 +143,10 @@ def _layers(session: Session) -> None:
             nn.ReLU(),
         )
         model = baselines.calibrated(nn.Sequential(*unit).to(x.device), x[:8])
-        forms = {"quantized": adderops.quantize(model, x[:8]), "fused": adderops.fuse(model)}
+        forms = {
+            "quantized": adderops.quantize(model, x[:8], report=None),
+            "fused": adderops.fuse(model, report=None),
+        }
         rows.append(row := session.measure("Layers", str(layer), _forms(x, forms)))
         if layer.terms >= shapes.LARGE_TERMS and layer.groups == 1 and layer.in_channels >= 16:
             large.append(row)

@@ -9,9 +9,7 @@ from torch import nn
 import adderops
 import ghost_formula
 import ghost_suite
-from adderops.backends.ghost_program import Program, Step
 from adderops.ops import pointwise as products
-from adderops.ops.ghost_program import call_program
 from stress.exact import compare, norm
 
 # In terms of an adder layer: an element's trip through a formula of torch's operators, and a multiply-add.

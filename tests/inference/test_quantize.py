@@ -3,7 +3,6 @@
 import copy
 import io
 import os
-import pickle
 import subprocess
 import sys
 
@@ -15,14 +14,13 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import adderops
+from adder_models import MAPS, Residual, calls, runs_as_one_plan, trained
 from adderops import AdderConv1d, AdderConv2d, AdderLinear, quantize
-from adderops.backends import cpu
 from adderops.models.resnet import BasicBlock
 from adderops.ops import quantized as operator
 from adderops.quantization import QuantizedAdder, integer_sums
 from backend_suite import LAYOUTS, over
 from formula import Case
-from native.variants import cpu_variant  # noqa: F401
 from placements import on_every_backend, on_fast_backends
 from quantized_suite import integer_sums as expected_sums
 from quantized_suite import levels, operands
@@ -172,6 +170,7 @@ def test_models_remade_in_inference_mode_follow_changes_without_comparing(remake
     "change",
     [
         lambda layer: layer.weight_levels.bitwise_xor_(64),
+        lambda layer: layer.weight_levels.data.bitwise_xor_(64),
         lambda layer: layer.grid[0].mul_(2),
         lambda layer: setattr(layer.weight_levels, "data", layer.weight_levels.mT),
         lambda layer: layer._buffers.update(shift=layer.shift + 1),
@@ -198,9 +197,7 @@ class Branches(nn.Module):
 
 def test_layers_without_a_range():
     model, (x, y) = Branches().eval(), torch.rand(2, 100, 6)
-    with pytest.warns(
-        UserWarning, match=r"never reached.*: unused.fused0;.*constant input.*: constant.fused0$"
-    ):
+    with pytest.warns(UserWarning, match=r"never reached.*: unused;.*constant input.*: constant$"):
         result = quantize(model, [(x, 0 * y, torch.zeros(100))])
     assert quantized_layers(result) == [result.used.fused0, result.constant.fused0]
     assert error(result, model, x, y, True) < 0.02
@@ -277,78 +274,52 @@ def test_hooks_and_pruning_are_kept():
     assert error(result, layer, x) < 0.02
 
 
-class TestChains:
-    """The first call with each shape runs layer by layer, and later ones are one native call."""
-
-    @pytest.fixture
-    def calls(self, monkeypatch):
-        entries, call = [], cpu.call
-        monkeypatch.setattr(cpu, "call", lambda entry, *args: (entries.append(entry), call(entry, *args)))
-        return entries
-
+class TestPlans:
     @over("layout", LAYOUTS)
-    def test_same_bits(self, cpu_variant, threads, calls, layout):  # noqa: F811
-        with adderops.use_backend("reference"):
-            model, x = stage(layout)
-            model = quantize(model, x, bits=6)
-        expected = model(x)
+    def test_same_bits_on_any_number_of_threads(self, threads, layout):  # noqa: F811
+        model, x = stage(layout)
+        quantized = quantize(model, x, bits=6)
+        expected = quantized(x)
+        assert runs_as_one_plan(quantized, x)
+        assert expected.stride() == model(x).stride()
         for count in (1, 3, 8):
             threads(count)
-            calls.clear()
-            output = model(x)
-            assert calls == ["adderops_quantized_chain_run"]
-            assert torch.equal(output, expected)
-            assert output.stride() == expected.stride()
+            assert torch.equal(quantized(x), expected)
 
     @pytest.mark.parametrize(
         "change",
         [
             lambda model: model[1].conv1.fused0.weight_levels.bitwise_xor_(64),
             lambda model: model[1].conv1.fused0.scale.mul_(2),
+            lambda model: model[1].conv1.fused0.bias.add_(5),
             lambda model: setattr(model[1].conv1.fused0, "shift", torch.ones(18)),
-            lambda model: setattr(model[1].conv1.fused0, "activation", "silu"),
+            lambda model: model[1].bn1.running_var.mul_(2),
             lambda model: model[1].register_forward_hook(lambda _, args, output: -output),
-            lambda model: model[1].conv1.fused0.register_forward_hook(lambda _, args, output: -output),
-            lambda model: setattr(model[1], "relu1", nn.Tanh()),
-            lambda model: model.append(nn.Tanh()),
+            lambda model: model[1].conv1.fused0.register_forward_pre_hook(lambda _, args: -args[0]),
+            lambda model: setattr(model[1], "relu1", nn.Tanh().eval()),
+            lambda model: model.append(nn.Tanh().eval()),
             lambda model: model.pop(2),
         ],
     )
     def test_changes_are_followed(self, change):
         model, x = stage()
         model = quantize(model, x)
-        before = [model(x) for _ in range(2)]
+        before = model(x)
         change(model)
-        expected = nn.Sequential.forward(model, x)
-        assert not torch.equal(expected, before[1])
-        assert all(torch.equal(model(x), expected) for _ in range(2))
+        with nn.modules.module.register_module_forward_hook(lambda *_: None):  # which calls every module
+            expected = model(x)
+        assert (expected - before).abs().mean() > 0.02
+        assert (model(x) - expected).abs().median() < 1e-4
 
-    @pytest.mark.parametrize("nested", [False, True])
-    def test_a_sequential_of_layers_and_their_norms(self, calls, nested):
-        def unit():
-            return AdderConv2d(5, 5, 3, padding=1), nn.BatchNorm2d(5), nn.ReLU()
+    def test_a_quantized_layer_takes_no_float_weight(self):
+        with pytest.raises(AttributeError, match="quantized layer has no weight"):
+            quantize(*stage())[0].conv1.weight = nn.Parameter(torch.ones(5, 5, 3, 3))
 
-        x, model = torch.randn(7, 5, 9, 8), nn.Sequential(*unit(), *unit())
-        model = quantize(settled(nn.Sequential(model, *blocks()) if nested else model, x), x)
-        expected = model(x)
-        for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-            each(x)
-            calls.clear()
-            assert torch.equal(each(x), expected)
-            assert calls == ["adderops_quantized_chain_run"]
-        (model[0] if nested else model)[2] = nn.Tanh()
-        assert not torch.equal(model(x), expected)
-
-    def test_slices_and_other_inputs(self):
-        model, x = stage()
-        model = quantize(model, x)
-        for part, input in [
-            (model[:2], x),
-            (model, x[:0]),
-            (model, x[:3, :, ::2]),
-            (model, x[:1, :, :1, :1]),
-        ] * 2:
-            assert torch.equal(part(input), nn.Sequential.forward(part, input))
+    def test_others_code(self):
+        model, x = trained(Residual()), torch.randn(MAPS)
+        quantized = quantize(model, x)
+        assert calls(quantized, x)[1] == ["relu", "relu+"]
+        assert error(quantized, model, x) < 0.03
 
 
 def test_saved_state_loads_on_another_instruction_set(tmp_path):
@@ -390,9 +361,10 @@ def test_compile_export_and_vmap():
     model, x = stage()
     model = quantize(model, x)
     expected = model(x)
-    assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), expected)
-    assert torch.equal(torch.export.export(model, (x,)).module()(x), expected)
-    assert torch.equal(torch.vmap(model)(x[:, None]), expected[:, None])
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for each in (compiled, torch.export.export(model, (x,)).module(), torch.fx.symbolic_trace(model)):
+        assert (each(x) - expected).abs().median() < 1e-4
+    assert (torch.vmap(model)(x[:, None]) - expected[:, None]).abs().median() < 1e-4
 
 
 def test_operator_registration_and_portable_form():

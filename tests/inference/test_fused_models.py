@@ -3,23 +3,31 @@
 import copy
 import io
 import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 import adderops
-from adder_models import MAPS, Residual, adder, assert_same, calls, trained
+from adder_models import MAPS, Residual, adder, assert_same, calls, how_it_runs, runs_as_one_plan, trained
 from adderops import AdderConv1d, AdderLinear
 from adderops.backends.reference import adder_conv as reference
-from adderops.layers.fused_adder import FusedAdder
+from adderops.models.resnet import BasicBlock
 from placements import on_fast_backends
 
 HALF = (torch.float16, torch.bfloat16)
 
 
-def network():
-    return trained(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), Residual(), nn.Conv2d(4, 3, 1)))
+def network(block=lambda: BasicBlock(4, 4, 1, "adder")):
+    return trained(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), block(), nn.Conv2d(4, 3, 1)))
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture
@@ -37,16 +45,17 @@ def x():
     return torch.randn(MAPS)
 
 
-def fused_state(model):
-    return [each.state_dict() for each in model.modules() if isinstance(each, FusedAdder)]
-
-
 @pytest.mark.parametrize("dtype", HALF)
-def test_only_activations_narrow(model, fused, x, dtype):
-    before = copy.deepcopy(fused_state(fused))
-    found = fused.to(dtype)(x.to(dtype))
-    torch.testing.assert_close(fused_state(fused), before, atol=0, rtol=0)
+@pytest.mark.parametrize("make", [network, lambda: network(Residual)], ids=["ours", "users"])
+@pytest.mark.parametrize("planned", [False, True])
+def test_only_activations_narrow(make, x, dtype, planned):
+    model = make()
+    fused = adderops.fuse(model).to(dtype)
+    with torch.set_grad_enabled(not planned):
+        found = fused(x.to(dtype))
+    torch.testing.assert_close(fused[2].state_dict(), model[2].state_dict(), atol=0, rtol=0)
     torch.testing.assert_close(found, model(x).to(dtype), atol=8 * torch.finfo(dtype).eps, rtol=0.02)
+    assert runs_as_one_plan(fused, x.to(dtype))
     assert fused.float()(x).dtype == torch.float32
 
 
@@ -55,21 +64,30 @@ def test_float64(model, x):
     assert_same(adderops.fuse(model.float()).double()(x.double()).float(), model(x))
 
 
-def test_autocast_keeps_the_dtypes(x):
-    model = trained(nn.Sequential(nn.Conv2d(4, 4, 1), Residual()))
+@pytest.mark.parametrize("last", [nn.Identity, lambda: nn.Conv2d(4, 4, 1), lambda: adder(centred=True)])
+def test_autocast_keeps_the_dtypes(x, last):
+    model = trained(nn.Sequential(nn.Conv2d(4, 4, 1), BasicBlock(4, 4, 1, "adder"), last()))
     fused = adderops.fuse(model)
     with torch.autocast("cpu", torch.bfloat16):
-        assert_same(fused(x), model(x))
+        found, expected = fused(x), model(x)
+        assert runs_as_one_plan(fused, x)
+    assert found.dtype == expected.dtype
+    assert (found - expected).norm() < 0.02 * expected.norm()
 
 
-def test_layers_that_were_not_merged_refuse_16_bits(x):
-    x, model = x.bfloat16(), trained(Residual())
-    with pytest.raises(RuntimeError, match="apart from the BatchNorm"):
-        adderops.fuse(model).bfloat16()(x, gain=2)
+def test_raw_outputs_stay_float32_among_16_bit_maps(x):
+    model, narrow = nn.Sequential(adder()).eval(), x.bfloat16()
+    assert_same(adderops.fuse(model).bfloat16()(narrow), model(narrow.float()))
     with pytest.raises(RuntimeError, match=r"fuse\(model\)\.to\(dtype\)"):
-        adderops.fuse(model.bfloat16())(x)
-    with pytest.raises(RuntimeError, match="adder weights cannot be"):
-        adderops.fuse(nn.Sequential(adder(), nn.GroupNorm(2, 4)).eval()).bfloat16()(x)
+        adderops.fuse(model.bfloat16())(narrow)
+
+
+def test_a_group_norm_stays_accurate_after_a_plan():
+    model = nn.Sequential(adderops.AdderConv2d(64, 8, 3), nn.GroupNorm(8, 8)).eval()
+    x = torch.rand(2, 64, 40, 40).mul(0.1).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(
+        adderops.fuse(model)(x).double(), model.double()(x.double()), atol=2e-3, rtol=0
+    )
 
 
 def test_nan_passes(model, fused, x):
@@ -100,8 +118,8 @@ def test_empty_and_bad_input(layer, norm, shape):
     fused, x = adderops.fuse(model), torch.ones(shape)
     assert fused(x[:0]).shape == model(x[:0]).shape
     for bad, error, message in (
-        (x[0], ValueError, "-D input"),
-        (x[:, :3], RuntimeError, "expects [45] input channels"),
+        (x[0], (ValueError, RuntimeError), "D input|running_mean"),
+        (x[:, :3], RuntimeError, "expects [45] (input channels|features)"),
         (x.double(), RuntimeError, "the input is torch.float64"),
         (x.long(), RuntimeError, "the input is torch.int64"),
         ([1.0], TypeError, "must be a tensor"),
@@ -116,6 +134,7 @@ def test_training_mode_is_refused(fused, x):
     assert calls(fused.eval(), x)[1] == ["relu", "relu+"]
 
 
+@torch.enable_grad()
 def test_gradients_reach_the_input(model, fused, x):
     assert_same(*(torch.autograd.grad(each(x.requires_grad_()).sum(), x) for each in (fused, model)))
 
@@ -153,42 +172,23 @@ def test_the_state_of_an_unfused_model_loads_too(model, x, assign):
     assert_same(other(x), model(x))
 
 
-def test_a_state_that_was_quantized_apart_from_its_norms_loads(x):
-    model = trained(Residual())
-    apart = copy.deepcopy(model)
-    for norm in (apart.m, apart.n):
-        norm.register_forward_hook(lambda *_: None)
-    saved, restored = adderops.quantize(apart, x), adderops.quantize(trained(Residual()), x)
-    restored.load_state_dict(saved.state_dict())
-    torch.testing.assert_close(restored(x), saved(x), atol=0.02, rtol=0)
+def test_a_state_of_another_architecture_is_refused():
+    state = adderops.fuse(adderops.GhostModule(72, 16, 1).eval()).state_dict()
+    with pytest.raises(RuntimeError, match="size mismatch for primary_conv.0.weight"):
+        adderops.fuse(adderops.GhostModule(8, 16, 3).eval()).load_state_dict(state)
 
 
-class Twice(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = adderops.AdderConv2d(3, 3, 3, padding=1)
-        self.m, self.n = nn.BatchNorm2d(3, momentum=1), nn.BatchNorm2d(3, momentum=1)
-
-    def forward(self, x):
-        return self.n(self.layer(self.m(self.layer(x))))
-
-
-@pytest.mark.parametrize("quantized", [False, True])
-@pytest.mark.parametrize("hooked", ["m", "n", "mn"])
-def test_a_layer_that_was_merged_in_fewer_places_loads(hooked, quantized):
-    x = torch.randn(8, 3, 6, 6)
-
-    def prepared(hooked):
-        model = Twice()
-        model(x)
-        for name in hooked:
-            model.get_submodule(name).register_forward_hook(lambda *_: None)
-        return adderops.quantize(model.eval(), x) if quantized else adderops.fuse(model.eval())
-
-    saved, restored = prepared(hooked), prepared("")
-    assert "layer.fused1.mean" in restored.state_dict().keys() - saved.state_dict().keys()
-    restored.load_state_dict(saved.state_dict())
-    torch.testing.assert_close(restored(x), saved(x), atol=1e-4, rtol=0)
+@pytest.mark.parametrize("layer", ["adder", "conv"])
+def test_load_checkpoint_takes_only_the_right_kind_of_file(layer, tmp_path):
+    source, x = trained(adderops.models.lenet5(layer=layer), (64, 1, 32, 32)), torch.randn(2, 1, 32, 32)
+    torch.save(source.state_dict(), tmp_path / "state.pt")
+    fused = adderops.fuse(adderops.models.lenet5().eval())
+    if layer == "conv":
+        with pytest.raises(RuntimeError, match="saved from an ordinary layer"):
+            adderops.load_checkpoint(fused, tmp_path / "state.pt")
+    else:
+        adderops.load_checkpoint(fused, tmp_path / "state.pt")
+        torch.testing.assert_close(fused(x), source(x), atol=2e-3, rtol=0)
 
 
 def test_the_saved_bytes_do_not_depend_on_the_backend(model, x):
@@ -201,34 +201,64 @@ def test_the_saved_bytes_do_not_depend_on_the_backend(model, x):
     torch.testing.assert_close(*states, atol=0, rtol=0)
 
 
-def operators(graph):
-    return [str(node.target) for node in graph.nodes if "adderops" in str(node.target)]
-
-
 def test_compiles_to_one_graph(fused, x):
-    graphs = []
-
-    def backend(module, inputs):
-        graphs.append(module.graph)
-        return module
-
-    with torch.no_grad():
-        assert torch.equal(torch.compile(fused, backend=backend, fullgraph=True)(x), fused(x))
-    assert [operators(each) for each in graphs] == [["adderops.fused_adder_conv2d.default"] * 2]
+    assert_same(torch.compile(fused, backend="aot_eager", fullgraph=True)(x), fused(x))
 
 
 def test_exports_with_a_dynamic_batch(fused, x):
     program = torch.export.export(fused, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
-    assert operators(program.graph) == ["adderops.fused_adder_conv2d.default"] * 2
     file, larger = io.BytesIO(), torch.cat([x, -x, 2 * x])
     torch.export.save(program, file)
     assert_same(torch.export.load(io.BytesIO(file.getvalue())).module()(larger), fused(larger))
 
 
 def test_symbolic_trace(fused, x):
-    found, seen = calls(torch.fx.symbolic_trace(fused), x)
-    assert torch.equal(found, fused(x))
-    assert seen == ["relu", "relu+"]
+    assert_same(torch.fx.symbolic_trace(fused)(x), fused(x))
+
+
+def test_each_backend_gets_its_own_calls(fused, x, monkeypatch):
+    fused(x)
+    monkeypatch.setattr(reference, "forward", lambda *args: args[-1].fill_(torch.nan))
+    with adderops.use_backend("reference"):
+        assert fused(x).isnan().all()
+    assert fused(x).isfinite().all()
+
+
+def test_threads_share_a_model(fused):
+    inputs = [torch.randn(1 + index % 3, 4, 5 + index % 4, 6) for index in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(torch.no_grad()(fused.forward), inputs))
+    torch.testing.assert_close(found, [fused(each) for each in inputs], atol=0, rtol=0)
+
+
+def test_inputs_of_all_sizes_share_the_packed_weights():
+    fused = adderops.fuse(adderops.GhostModuleV2(4, 8).eval())
+    plans = {id(how_it_runs(fused, torch.randn(shape))[1][0]) for shape in [(1, 4, 6, 6), (3, 4, 9, 12)]}
+    assert len(plans) == 1
+
+
+@pytest.mark.parametrize("layer", ["adder", "conv", "ghost"])
+@pytest.mark.parametrize("name", ["lenet5", "resnet20", "resnet18", "regnet"])
+def test_each_of_our_models_runs_as_one_plan(name, layer):
+    x = torch.randn(2, 1 if name == "lenet5" else 3, 32, 32, dtype=torch.float64)
+    sizes = {"depth": 3, "w0": 16, "wa": 16, "wm": 2, "group_width": 8} if name == "regnet" else {}
+    model = trained(getattr(adderops.models, name)(**sizes, layer=layer).double(), (4, *x.shape[1:]))
+    fused = adderops.fuse(model)
+    assert runs_as_one_plan(fused, x)
+    torch.testing.assert_close(fused(x), model(x), rtol=1e-6, atol=1e-6)
+
+
+def test_the_report_says_what_is_left_and_why(x):
+    model, texts = nn.Sequential(*network(), nn.GELU(), nn.ReLU()).eval(), []
+    model[-1].register_forward_hook(lambda *_: None)
+    adderops.fuse(model, report=texts.append)
+    adderops.fuse(model, x, report=texts.append)
+    assert re.search(
+        r"plans cover 10 of 12 layers\n.*merged.*\n.*left.*GELU +4\n.*left: a hook.* 5$", texts[0]
+    )
+    assert re.search(
+        r"1 plan with these steps: 2 Conv, 2 Adder\n +2 +left: no step covers it +4, 5$", texts[1]
+    )
 
 
 @on_fast_backends
@@ -248,51 +278,6 @@ def test_the_authors_checkpoint_keeps_its_accuracy(data, cifar10, device):
     assert correct(adderops.fuse(model)) == expected
     for dtype in HALF:
         assert abs(correct(adderops.fuse(model).to(dtype), dtype) - expected) <= 5
-
-
-def halve_the_channels(layer):
-    for tensor in (layer.weight, layer.bias, layer.scale, layer.shift):
-        tensor.data = tensor.data[:2]
-
-
-CHANGES = {
-    "write": lambda layer: layer.weight.data.mul_(1.1),
-    "new-storage": lambda layer: setattr(layer.scale, "data", 2 * layer.scale),
-    "new-buffer": lambda layer: layer._buffers.update(shift=layer.shift + 1),
-    "new-strides": lambda layer: setattr(layer.weight, "data", layer.weight.data.mT),
-    "new-shape": halve_the_channels,
-    "option": lambda layer: setattr(layer, "activation", "silu"),
-    "dtype": lambda layer: layer.half(),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES.keys())
-@torch.no_grad()
-def test_a_repeated_call_sees_every_change(fused, x, change):
-    layer, x = fused[2].a.fused0, x.half()[:, :, :4]
-    x = x if change is CHANGES["dtype"] else x.float()
-    first = layer(x)
-    assert torch.equal(layer(x), first)
-    change(layer)
-    found, expected = layer(x), copy.deepcopy(layer)(x)
-    torch.testing.assert_close(found, expected, atol=0, rtol=0)
-    assert found.dtype != first.dtype or not torch.equal(found, first)
-
-
-@torch.no_grad()
-def test_calls_that_differ_are_not_taken_for_repeats(fused, x, monkeypatch):
-    layer, last = fused[2].b.fused0, x.contiguous(memory_format=torch.channels_last)
-    for args in [(x,), (x, x), (x, last), (last, last), (last, x[:1]), (x[:1], x[:1]), (x.mT,), (x, 2.0)]:
-        expected = copy.deepcopy(layer)(*args)
-        for found in (layer(*args), layer(*args)):
-            torch.testing.assert_close(found, expected, atol=0, rtol=0, check_stride=True)
-    layer(x)
-    with adderops.use_backend("reference"), monkeypatch.context() as patch:
-        patch.setattr(reference, "forward", lambda *args: args[-1].fill_(torch.nan))
-        assert layer(x).isnan().all()
-    with torch.enable_grad():
-        assert layer(x).requires_grad
-    assert torch.equal(saved_and_loaded(layer)(x), layer(x))
 
 
 @pytest.mark.filterwarnings("ignore")

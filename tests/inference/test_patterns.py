@@ -10,9 +10,8 @@ from torch.nn.utils import parametrizations, prune
 
 import adderops
 import authors
-from adder_models import MAPS, Block, Residual, adder, assert_same, block, calls, merges, trained
+from adder_models import MAPS, Block, Residual, adder, assert_same, block, calls, how_it_runs, merges, trained
 from adderops import AdderConv1d, AdderConv2d, AdderLinear
-from adderops.layers.fused_adder import FusedAdder
 
 
 def statements(s, x):
@@ -97,22 +96,22 @@ FORMS = {
     "activation-before-add": (lambda s, x: s.relu(s.first(x)) + x, ["relu"]),
     "scaled-add": (lambda s, x: s.first(x).add(x, alpha=2).relu(), ["identity"]),
     "constant-add": (lambda s, x: (s.first(x) + 1).relu(), ["identity"]),
-    "size-add": (lambda s, x: (s.first(x) + x.shape[0]).relu(), ["relu+"]),
+    "size-add": (lambda s, x: (s.first(x) + x.shape[0]).relu(), ["identity"]),
     "doubled": (lambda s, x: (y := s.first(x)) + y, ["identity"]),
     "two-branches": (lambda s, x: (s.first(x) + s.n(s.b(x))).relu(), ["identity", "relu+"]),
     "in-place-branch": (lambda s, x: s.first(x) + s.relu(s.n(s.b(x))), ["relu", "identity+"]),
     "in-place-shortcut": (lambda s, x: s.first(x) + s.relu(x), ["identity"]),
-    "broadcast-residual": (lambda s, x: (s.first(x) + x.mean((2, 3), True)).relu(), ["relu+"]),
-    "broadcast-output": (lambda s, x: (s.first(x[:1]) + x).relu(), ["relu+"]),
-    "promoting-residual": (lambda s, x: (s.first(x) + x.double()).relu(), ["relu+"]),
-    "in-place-keeps-dtype": (lambda s, x: s.first(x).add_(x.double()), ["identity+"]),
-    "strided-residual": (lambda s, x: s.first(x) + x.mT.contiguous().mT, ["identity+"]),
+    "broadcast-residual": (lambda s, x: (s.first(x) + x.mean((2, 3), True)).relu(), ["identity"]),
+    "broadcast-output": (lambda s, x: (s.first(x[:1]) + x).relu(), ["identity"]),
+    "promoting-residual": (lambda s, x: (s.first(x) + x.double()).relu(), ["identity"]),
+    "in-place-keeps-dtype": (lambda s, x: s.first(x).add_(x.double()), ["identity"]),
+    "strided-residual": (lambda s, x: s.first(x) + x.mT.contiguous().mT, ["identity"]),
     "shared-layer": (lambda s, x: s.n(s.a(s.first(x).relu())), ["relu", "identity"]),
     "shared-and-bare": (lambda s, x: (s.first(x), s.a(x)), ["identity"]),
     "weight-is-read": (lambda s, x: s.first(x) * s.a.weight.mean() * s.a.out_channels, ["identity"]),
     "dropout": (lambda s, x: F.dropout(s.first(x), 0.5, s.training), ["identity"]),
     "no-norm": (lambda s, x: s.a(x).abs(), []),
-    "keyword-call": (lambda s, x: s.m(input=s.a(x)), []),
+    "keyword-call": (lambda s, x: s.m(input=s.a(x)), ["identity"]),
     "statements": (statements, ["relu+"]),
     "raw-is-returned": (raw_is_returned, []),
     "normed-is-returned": (normed_is_returned, ["identity"]),
@@ -196,7 +195,7 @@ def keeps_a_value_in_either_mode(s, x):
     return s.inner(s.first(x))
 
 
-UNTRACEABLE = {
+DYNAMIC = {
     "flag-among-others": keeps_a_value_in_either_mode,
     "data-dependent": lambda s, x: s.inner(s.first(x) if x.abs().sum() > 0 else x),
     "isinstance": lambda s, x: s.inner(s.first(x) * (2 if isinstance(x, torch.Tensor) else 3)),
@@ -215,39 +214,35 @@ UNTRACEABLE = {
 }
 
 
-@pytest.mark.parametrize("forward", UNTRACEABLE.values(), ids=UNTRACEABLE.keys())
-def test_code_that_a_trace_would_change_stays_and_its_children_fuse(forward):
+@pytest.mark.parametrize("forward", DYNAMIC.values(), ids=DYNAMIC.keys())
+def test_code_that_a_plain_trace_would_change(forward):
     model = block(forward, inner=Residual(), log=[], nothing=Nothing())
-    assert merges(model) == ["relu", "relu+"]
+    assert "relu, relu+" in ", ".join(merges(model))
 
 
-def test_untraceable_code_may_walk_and_slice_a_sequential():
+def test_code_may_walk_and_slice_a_sequential():
     def forward(s, x):
         taps = [x]
         for layer in s.body if x.numel() else ():
             taps.append(layer(taps[-1]))
         return taps, s.body[:2](x), s.body(x)
 
-    assert merges(block(forward, body=chain(nn.ReLU()))) == ["relu"]
-
-
-def test_an_untraceable_child_is_called():
-    model = block(lambda s, x: s.inner(s.first(x).relu()), inner=block(keeps_a_value, inner=nn.Identity()))
-    assert merges(model) == ["relu"]
+    assert merges(block(forward, body=chain(nn.ReLU()))) == ["identity", "relu"]
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
-    [("a", ["relu+"]), ("m", ["relu+"]), ("relu", ["identity", "identity+"]), ("skip", ["relu", "identity"])],
+    ("index", "expected"), [(0, ["relu"]), (1, ["relu"]), (2, ["identity", "relu"]), (3, ["relu", "relu"])]
 )
 @pytest.mark.parametrize("before", [False, True])
-def test_hooks_still_run(name, expected, before):
-    model = Residual()
-    if before:
-        model.get_submodule(name).register_forward_pre_hook(lambda module, args: 2 * args[0])
-    else:
-        model.get_submodule(name).register_forward_hook(lambda module, args, output: 2 * output)
+def test_hooks_still_run(index, expected, before):
+    model, other = chain(nn.ReLU(), chain(nn.ReLU())), Residual()
+    for hooked in (model[index], [*other.children()][index]):
+        if before:
+            hooked.register_forward_pre_hook(lambda module, args: 2 * args[0])
+        else:
+            hooked.register_forward_hook(lambda module, args, output: 2 * output)
     assert merges(model) == expected
+    assert merges(other) == []
 
 
 def test_a_hooked_block_fuses_inside():
@@ -290,7 +285,7 @@ class Doubling(nn.BatchNorm2d):
         (lambda: nn.SyncBatchNorm(4), ["relu"]),
         (lambda: nn.BatchNorm2d(4, track_running_stats=False), []),
         (lambda: nn.GroupNorm(2, 4), []),
-        (lambda: Doubling(4), []),
+        (lambda: Doubling(4), ["identity"]),
     ],
 )
 def test_norms(norm, expected):
@@ -314,17 +309,17 @@ def test_geometries(axes, options, mode):
 
 
 @pytest.mark.parametrize(
-    ("layer", "shapes"),
+    ("layer", "shapes", "expected"),
     [
-        (lambda: AdderLinear(5, 6), [(9, 5), (9, 6)]),
-        (lambda: AdderLinear(5, 6), [(9, 5), (6,)]),
+        (lambda: AdderLinear(5, 6), [(9, 5), (9, 6)], ["relu+"]),
+        (lambda: AdderLinear(5, 6), [(9, 5), (6,)], ["identity"]),
         # In these the norm's channels are not the layer's, though there are as many.
-        (lambda: AdderLinear(5, 6), [(9, 6, 5), (9, 6, 6)]),
-        (lambda: AdderConv1d(5, 6, 3), [(5, 8), (6, 6)]),
+        (lambda: AdderLinear(5, 6), [(9, 6, 5), (9, 6, 6)], []),
+        (lambda: AdderConv1d(5, 6, 3), [(5, 8), (6, 6)], []),
     ],
 )
-def test_the_norm_works_on_dimension_1(layer, shapes):
-    assert merges(with_residual(layer(), nn.BatchNorm1d(6)), *shapes) == ["relu+"]
+def test_the_norm_works_on_dimension_1(layer, shapes, expected):
+    assert merges(with_residual(layer(), nn.BatchNorm1d(6)), *shapes) == expected
 
 
 def test_a_norm_over_another_dimension_stays():
@@ -333,12 +328,11 @@ def test_a_norm_over_another_dimension_stays():
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_ordinary_convolutions_take_in_their_norms(bias):
-    stem = nn.Conv2d(4, 4, 3, padding=1, groups=2, bias=bias, padding_mode="reflect")
-    model = nn.Sequential(stem, nn.BatchNorm2d(4), nn.ReLU(), chain())
-    assert merges(model) == ["identity"]
-    fused = adderops.fuse(model)
-    fused[1].running_mean.fill_(torch.nan)
-    assert fused(torch.randn(MAPS)).isfinite().all()
+    stem = nn.Conv2d(4, 4, (3, 2), padding="same", groups=2, bias=bias)
+    model, x = trained(nn.Sequential(stem, nn.BatchNorm2d(4), nn.ReLU(), chain())), torch.randn(MAPS)
+    found, (plan,), _ = how_it_runs(adderops.fuse(model), x)
+    assert_same(found, model(x))
+    assert [type(step).__name__ for step in plan.steps] == ["Conv", "Adder"]
 
 
 def test_the_module_keeps_its_class_methods_and_arguments():
@@ -346,11 +340,11 @@ def test_the_module_keeps_its_class_methods_and_arguments():
     fused = adderops.fuse(model)
     assert isinstance(fused, Residual)
     assert_same(fused.first(x), model.first(x))
-    for args, keywords, expected in (((), {"x": x}, 2), ((x, None), {}, 2), ((x,), {"gain": 2}, 0)):
+    for args, keywords, expected in (((), {"x": x}, 2), ((x, None), {}, 2), ((x,), {"gain": 2}, 2)):
         found, seen = calls(fused, *args, **keywords)
         assert_same(found, model(*args, **keywords))
         assert len(seen) == expected
-    with pytest.raises(TypeError, match="positional arguments"):
+    with pytest.raises(TypeError, match="positional arguments"), torch.no_grad():
         fused(x, None, None)
 
 
@@ -373,7 +367,8 @@ def test_later_changes_take_effect(change):
 def test_sharing_and_requires_grad_are_kept():
     model = Residual()
     model.b.weight = model.a.weight.requires_grad_(False)
-    first, second = (each for each in adderops.fuse(trained(model)).modules() if isinstance(each, FusedAdder))
+    fused = adderops.fuse(trained(model))
+    first, second = fused.a, fused.b
     assert first.weight is second.weight
     assert not first.weight.requires_grad
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import adderops
 from adderops import GhostBottleneck, GhostModule
-from adderops.layers.fused_ghost import FusedGhost
+from adder_models import runs_as_one_plan
 from ghost_models import randomised
 from ghost_suite import LAYOUTS, layouts
 
@@ -27,7 +27,7 @@ def assert_near(found, wanted, tolerance=5e-6):
 
 def check(model, x, device, dtype=torch.float32, tolerance=5e-6):
     fused = adderops.fuse(model).to(device, dtype)
-    assert type(fused) is FusedGhost
+    assert runs_as_one_plan(fused, x.to(device, dtype))
     found = fused(x.to(device, dtype))
     assert found.dtype == dtype
     # With a global hook every submodule is called, so only torch's operators run.
@@ -36,7 +36,7 @@ def check(model, x, device, dtype=torch.float32, tolerance=5e-6):
     return found
 
 
-class GhostProgramSuite:
+class FusedGhostSuite:
     examples = 30  # of the property test
 
     @layouts
