@@ -4,7 +4,7 @@
 //
 //     (bias - sum |x - w|) * scale = (sum min(x, w) - sum x / 2 + (bias - sum w) / 2) * (2 * scale).
 //
-// Any other runs on the kernels of the eager operator.
+// Any other runs on the kernels of the eager operator, as do large maps with few filters.
 #include "cpu/adder/epilogue.h"
 #include "cpu/adder/filters.h"
 #include "cpu/plan/product.h"
@@ -16,6 +16,29 @@ namespace {
 
 // The sum of x over a window is a plain one, which would round too much over more channels or taps.
 constexpr int64_t kMostChannels = 1 << 14, kMostTaps = 256;
+
+// A panel of one vector loads a value for every term. On more pixels than this, that outweighs the planning
+// and packing that the eager kernels do in each call.
+constexpr int64_t kManyPixels = 1024;
+
+// Where the parts of a packed float layer start. The panels come first.
+struct PackedAdder {
+  int64_t padded_terms, bias, scale, end;
+
+  explicit PackedAdder(const adderops_plan_step &step) {
+    const int64_t pitch = round_up(step.weight.sizes[0], kLanes<float>),
+                  taps = step.kernel[0] * step.kernel[1];
+    padded_terms = pitch * taps * step.weight.sizes[1], bias = padded_terms + pitch * taps;
+    scale = bias + pitch, end = scale + pitch;
+  }
+};
+
+template <class T> bool suits_pixel_lanes(const StepCall<T> &call) {
+  const Value<T> &target = call.target;
+  // Channels-last rows are read in place here, and would have to be transposed there.
+  const bool rows = call.step.kernel[0] == 1 && call.source.channels > 1 && !target.is_planar();
+  return target.channels <= kLanes<T> && !rows && target.batch * target.pixels() > kManyPixels;
+}
 
 // The geometry for packing, which looks only at the weight.
 adderops_conv weight_params(const adderops_plan_step &step) {
@@ -39,36 +62,46 @@ template <class T, class Body> void on_dense_maps(const StepCall<T> &call, const
 
 } // namespace
 
-// The packed bias and scale follow the panels.
 template <class T>
 int64_t Steps<T>::pack_adder(const adderops_plan_step &step, const adderops_plan_weights &weights,
                              const adderops_runtime &runtime) {
   const auto [filters, channels, height, width] = step.weight.sizes;
-  const bool fills_lanes = 10 * filters >= 7 * round_up(filters, kLanes<T>);
-  if (sizeof(T) > 4 || step.groups > 1 || !fills_lanes || channels > kMostChannels ||
+  const int64_t pitch = round_up(filters, kLanes<T>);
+  if (sizeof(T) > 4 || step.groups > 1 || 10 * filters < 7 * pitch || channels > kMostChannels ||
       height * width > kMostTaps)
     return 0;
+  const T *const weight = static_cast<const T *>(weights.weight);
   const Conv conv(weight_params(step));
-  const Filters<T> measured = measure_filters<T>(
-      {conv, runtime, nullptr, static_cast<const T *>(weights.weight), nullptr, nullptr, false});
+  const Filters<T> measured = measure_filters<T>({conv, runtime, nullptr, weight, nullptr, nullptr, false});
   if (!measured.expandable)
     return 0;
-  T *const packed = static_cast<T *>(weights.packed);
-  const int64_t size = pack_panels(step, group_panels<T>(step), weights.weight, packed, runtime);
-  for (int64_t k = 0; packed && k < filters; ++k) {
-    packed[size + k] = (static_cast<const T *>(weights.bias)[k] - measured.sums[k]) / 2;
-    packed[size + filters + k] = 2 * static_cast<const T *>(weights.scale)[k];
+  const PackedAdder at(step);
+  if (T *const packed = static_cast<T *>(weights.packed)) {
+    pack_panels(step, group_panels<T>(step), weight, packed, runtime);
+    std::fill(packed + at.padded_terms, packed + at.end, T(0));
+    share_out(runtime, 1, filters, conv.window, [&, image = Image(step.weight)](int64_t, Range some) {
+      for (int64_t k = some.begin; k < some.end; ++k) {
+        packed[at.bias + k] = (static_cast<const T *>(weights.bias)[k] - measured.sums[k]) / 2;
+        packed[at.scale + k] = 2 * static_cast<const T *>(weights.scale)[k];
+        for (int64_t tap = 0; image.pixels() > 1 && tap < image.pixels(); ++tap) {
+          const T *const w = weight + image.offset(k, tap / image.size[1], tap % image.size[1]);
+          double sum = 0;
+          for (int64_t c = 0; c < image.channels; ++c)
+            sum += w[c * image.channel_stride] - std::abs(w[c * image.channel_stride]);
+          packed[at.padded_terms + tap * pitch + k] = sum / 2;
+        }
+      }
+    });
   }
-  return (size + 2 * filters) * sizeof(T);
+  return at.end * sizeof(T);
 }
 
 template <class T> void Steps<T>::adder(const StepCall<T> &call) {
   const adderops_plan_weights &weights = call.weights;
   if constexpr (sizeof(T) == 4)
-    if (weights.packed) {
-      const T *const bias = call.packed() + pack_panels<T>(call.step, group_panels<T>(call.step), nullptr,
-                                                           nullptr, call.runtime);
-      return sum_minima(call.packed(), {call, bias, bias + call.target.channels});
+    if (const T *const packed = call.packed(); packed && !suits_pixel_lanes(call)) {
+      const PackedAdder at(call.step);
+      return sum_minima(packed, packed + at.padded_terms, {call, packed + at.bias, packed + at.scale});
     }
   on_dense_maps(call, [&](const adderops_conv &params, const T *input, const T *residual, T *output) {
     const Conv conv(params);

@@ -1,28 +1,32 @@
 // A window's sum of terms, as an implicit matrix product.
 //
-// A task takes a box of output pixels and some panels of filters. It copies the input under the box to padded
-// channels-last rows, where each row of a window is one run of values; a 1x1 layer reads in place. Then a
-// strip of pixels meets one chunk of a panel at a time, which stays in L1, and its sums go to the epilogue
-// from there.
+// A task takes a box of output pixels and some panels of filters. The box's pixels are sorted into regions by
+// the taps that lie inside the input, so that padding costs no terms. All of them meet one chunk of a panel
+// at a time, which stays in L1, and then the panel's sums go to the epilogue.
 #include "cpu/plan/product.h"
 
-#include "cpu/adder/plan.h"
 #include "cpu/adder/terms.h"
 #include "cpu/ghost/tiling.h"
+#include "cpu/plan/product_input.h"
 #include "cpu/plan/product_tiles.h"
-#include "cpu/tile_axis.h"
+#include "cpu/plan/windows.h"
 
 namespace adderops::plan {
 namespace {
 
-// Enough pixels to hide fetching a panel from memory. Their sums leave most of L1 to the weights.
-constexpr int64_t kStripPixels = 96;
+// A box has enough pixels to hide fetching a panel from memory, and more while its input stays well inside
+// L2.
+constexpr int64_t kLeastBoxPixels = 96, kMostBoxPixels = 256, kBoxBytes = 256 << 10;
+// Rows of a box, so that those which its neighbours also copy are not most of it.
+constexpr int64_t kLeastBoxRows = 4;
 // A chunk's weights fill half of L1. Summing by chunks also bounds the rounding of long windows.
 constexpr int64_t kChunkDepth = kVectorBytes == 64 ? 144 : 288;
-// A box's input stays well inside L2. Rows are cut only where a few of them would fill it.
-constexpr int64_t kBoxBytes = 64 << 10, kMostBoxBytes = 256 << 10;
 // Larger weights may have left L2 since their last use, so they are prefetched.
 constexpr int64_t kNearWeightBytes = 32 << 10;
+// An edge gets its own region if its pixels fill their tiles. Columns also split off corners, which never do.
+constexpr int64_t kLeastEdgePixels[2] = {7, 12};
+// Shorter windows save less than their regions cost, and wider ones would have too many.
+constexpr int64_t kLeastSplitDepth = 64, kMostSplitKernel = 7;
 
 struct MultiplyAdd {
   static constexpr int kConstants = 0;
@@ -30,238 +34,212 @@ struct MultiplyAdd {
   template <class V> ADDEROPS_INLINE V operator()(V sum, V x, V w) const { return sum + x * w; }
 };
 
-// totals[i] is the sum of the channels of pixel i. It writes whole vectors.
-template <class T> void sum_channels(const T *x, int64_t pixels, int64_t pitch, int64_t channels, T *totals) {
-  constexpr int L = kLanes<T>;
-  for (int64_t first = 0; first < pixels; first += L) {
-    Vec<T> sums[L];
-    const T *rows[L];
-    ADDEROPS_UNROLL
-    for (int i = 0; i < L; ++i)
-      sums[i] = Vec<T>{}, rows[i] = x + std::min(first + i, pixels - 1) * pitch;
-    each_vector<T>(channels, [&](int64_t c, int64_t lanes) ADDEROPS_INLINED {
-      ADDEROPS_UNROLL
-      for (int i = 0; i < L; ++i)
-        sums[i] += lanes == L ? load(rows[i] + c) : load_first(rows[i] + c, lanes);
-    });
-    store(totals + first, sum_each(sums));
-  }
-}
+// Neighbouring rows or columns of a box that read the same taps.
+struct Band {
+  Range outputs, taps;
+};
+
+template <class T> struct Region {
+  Range rows, columns; // of taps
+  std::span<const Pixel<T>> pixels;
+  std::span<const Run> runs; // in the order of the panel's rows, and cut where a chunk ends
+  size_t done;               // runs of the panel at hand
+};
 
 template <class T> class Product {
 public:
-  using AddChunk = void (*)(const TileJob<T> &, int64_t vectors);
+  using AddTerms = void (*)(const TileJob<T> &, int64_t vectors);
 
-  Product(const T *packed, const Elementwise<T> &epilogue, AddChunk add_chunk, bool expanded)
-      : packed_(packed), epilogue_(epilogue), add_chunk_(add_chunk), expanded_(expanded) {
-    const int64_t pixels = call_.target.pixels();
-    grid_ = {{source_.batch, pointwise_ ? 1 : call_.target.height, pointwise_ ? pixels : call_.target.width},
-             {}};
-    const double work = double(source_.batch) *
-                        std::max<int64_t>(pixels, ceil_div(kTilePixels, source_.batch)) * step_.groups *
-                        panels_.vectors * (depth_ + 8);
+  // `padded_terms` is null, unless the terms are minima.
+  Product(const T *panels, const T *padded_terms, const Elementwise<T> &epilogue, AddTerms add_terms)
+      : packed_(panels), padded_terms_(padded_terms), epilogue_(epilogue), add_terms_(add_terms) {
+    const Value<T> &target = call_.target;
+    grid_ = {{target.batch, pointwise_ ? 1 : target.height, pointwise_ ? target.pixels() : target.width}, {}};
+    // A lone pixel waits for its weights as long as a tile takes, and the epilogue counts as a few terms.
+    const double work = double(std::max<int64_t>(target.batch * target.pixels(), kTilePixels)) *
+                        step_.groups * panels_.vectors * (depth_ + 8);
     threads_ = int64_t(std::clamp(work / ghost::kThreadWork, 1.0, double(call_.runtime.threads)));
     cut();
   }
 
   void run() const {
     parallel_tasks(call_.runtime, threads_, grid_.tiles() * shares_, [&](int64_t task) {
-      run_box(grid_.box(task / shares_, kTilePixels),
-              part(step_.groups * panels_.count, shares_, task % shares_));
+      run_box(grid_.box(task / shares_), part(step_.groups * panels_.count, shares_, task % shares_));
     });
   }
 
 private:
-  // The input under a box. Its sizes count pixels.
-  struct Staged {
-    const T *data;
-    int64_t pitch; // elements from one pixel to the next
-    int64_t row, image;
-  };
-
-  TileAxis axis(int index, int64_t outputs) const {
-    return {params_, index, outputs, index && source_.is_planar() ? 3 : 1};
-  }
-
   // Chooses the boxes, and how many tasks share the panels of each.
   void cut() {
     const auto [batch, height, width] = grid_.sizes;
-    const int64_t pixel_bytes = source_.channels * sizeof(T);
-    const TileAxis rows = axis(0, height);
-    const int64_t row_bytes = axis(1, width).entries(width) * pixel_bytes;
+    const TileAxis rows = input_axis(call_, 0, height), columns = input_axis(call_, 1, width);
+    const int64_t pixel_bytes = rows.output_step * columns.output_step * call_.source.channels * sizeof(T);
+    const int64_t pixels = std::clamp(kBoxBytes / pixel_bytes, kLeastBoxPixels, kMostBoxPixels);
+    const int64_t least_rows = rows.kernel > 1 ? std::min(height, kLeastBoxRows) : 1;
     int64_t *const parts = grid_.parts;
-    const int64_t column_parts =
-        height == 1 ? ceil_div(rows.entries(1) * row_bytes, kBoxBytes)
-                    : ceil_div(rows.entries(std::min<int64_t>(height, 4)) * row_bytes, kMostBoxBytes);
-    parts[2] = std::clamp<int64_t>(width / kStripPixels, 1, column_parts);
-    // At least as many rows as neighbouring boxes both copy.
-    const int64_t fitting = std::max({kBoxBytes * parts[2] / (row_bytes * rows.output_step),
-                                      ceil_div(kStripPixels, width), std::min<int64_t>(4, rows.entries(1))});
-    parts[1] = std::max<int64_t>(1, height / fitting);
-    parts[0] = ceil_div(batch, std::max<int64_t>(1, kStripPixels / (height * width)));
+    parts[2] = std::max<int64_t>(1, width * least_rows / pixels);
+    parts[1] = ceil_div(height, std::max(least_rows, pixels * parts[2] / width));
+    parts[0] = ceil_div(batch, std::max<int64_t>(1, pixels / (height * width)));
     if (grid_.tiles() % threads_ == 0 || grid_.tiles() >= 8 * threads_)
       return;
     // Threads that share a box each read all its input, and those that share panels all their weights.
-    const int64_t panels = step_.groups * panels_.count,
-                  input_bytes = batch * rows.entries(height) * row_bytes;
+    const int64_t panels = step_.groups * panels_.count;
     const bool even = panels % threads_ == 0 || panels >= 4 * threads_;
-    if (!even || weight_bytes_ < 2 * input_bytes) {
-      const int index = batch >= 4 * threads_ || batch % threads_ == 0 ? 0 : height >= threads_ ? 1 : 2;
-      const int64_t most = index == 2 ? ceil_div(width, kTilePixels) : grid_.sizes[index];
-      parts[index] = std::min(most, round_up(parts[index], threads_));
+    if (!even || weight_bytes_ < 2 * batch * height * width * pixel_bytes) {
+      const int axis = batch >= 4 * threads_ || batch % threads_ == 0 ? 0 : height >= threads_ ? 1 : 2;
+      parts[axis] = std::min(grid_.sizes[axis], round_up(parts[axis], threads_));
     }
     shares_ = std::min(panels, threads_ / std::gcd(threads_, grid_.tiles()));
   }
 
-  Staged stage(const Box &box, const TileAxis &rows, const TileAxis &columns, Buffer &buffer) const {
-    const int64_t channels = source_.channels, height = rows.entries(box.rows.size()),
-                  width = columns.entries(box.columns.size());
-    if (pointwise_ && source_.has_channel_lanes() && (box.images.size() == 1 || width == source_.pixels()))
-      return {source_.at(box.images.begin, 0, box.columns.begin), source_.pixel, width, width};
-    const int64_t source_width = pointwise_ ? source_.pixels() : source_.width;
-    T *const data = buffer.get<T>(box.images.size() * height * width * channels), *to = data;
-    const auto pad = [&](int64_t count) { to = std::fill_n(to, count * channels, T(0)); };
-    const auto span = [&](int64_t n, int64_t y, int64_t first, int64_t count) {
-      const int64_t begin = std::clamp<int64_t>(-first, 0, count),
-                    end = std::clamp(source_width - first, begin, count);
-      pad(begin);
-      if (const int64_t at = y * source_width + first; begin < end)
-        interleave(source_, n, channels, {at + begin, at + end}, to);
-      to += (end - begin) * channels;
-      pad(count - end);
-    };
-    for (int64_t n = box.images.begin; n < box.images.end; ++n)
-      for (int64_t i = 0; i < height; ++i) {
-        const int64_t y = rows.source(box.rows.begin, i), first = columns.source(box.columns.begin, 0);
-        if (y < 0 || y >= source_.height)
-          pad(width);
-        else if (!columns.apart)
-          span(n, y, first, width);
-        else
-          for (int64_t x = 0; x < box.columns.size(); ++x)
-            for (int64_t tap = 0; tap < columns.kernel; ++tap)
-              span(n, y, first + x * columns.stride + tap * columns.dilation, 1);
-      }
-    return {data, channels, width, height * width};
+  // Returns how many there are. `edge` is the number of the box's pixels in one row or column.
+  int64_t list_bands(int axis, Range outputs, int64_t edge, Band *bands) const {
+    const Range all{0, step_.kernel[axis]};
+    bands[0] = {{0, outputs.size()}, all};
+    if (all.end == 1 || all.end > kMostSplitKernel || depth_ < kLeastSplitDepth ||
+        edge < kLeastEdgePixels[axis])
+      return 1;
+    int64_t count = 0;
+    for (int64_t i = 0; i < outputs.size(); ++i) {
+      const Range inside =
+          Taps(step_, axis, axis ? call_.source.width : call_.source.height, outputs.begin + i);
+      const Range taps = inside.size() > 0 ? inside : all; // a region needs a run, if only of zeros
+      if (!count || bands[count - 1].taps != taps)
+        bands[count++] = {{i, i}, taps};
+      ++bands[count - 1].outputs.end;
+    }
+    return count;
   }
 
-  // A window's runs in the order of the packed weights, cut where a chunk ends.
-  std::span<const Run> list_runs(const Staged &input, const TileAxis &rows, const TileAxis &columns,
-                                 Buffer &buffer) const {
-    Run *const runs = buffer.get<Run>(rows.kernel * columns.kernel + chunks_);
+  std::span<const Run> list_runs(const BoxInput<T> &input, Range rows, Range columns, Run *runs) const {
     const int64_t channels = step_.weight.sizes[1];
-    int64_t count = 0, room = 0;
-    for (int64_t i = 0; i < rows.kernel; ++i)
-      for (int64_t j = 0; j < columns.kernel; ++j) {
-        const int64_t first = (i * rows.tap_step * input.row + j * columns.tap_step) * input.pitch;
-        for (Run rest{first, first + channels}; rest.size() > 0;) {
-          if (!room || runs[count - 1].end != rest.begin)
-            runs[count++] = {rest.begin, rest.begin};
-          room = room ? room : chunk_depth_;
-          const int64_t taken = std::min(room, rest.size());
-          runs[count - 1].end = rest.begin += taken, room -= taken;
+    int64_t count = 0, chunk_end = 0;
+    for (int64_t i = rows.begin; i < rows.end; ++i)
+      for (int64_t j = columns.begin; j < columns.end; ++j) {
+        const int64_t first = input.tap(i, j) * input.pitch();
+        for (Run rest{{first, first + channels}, (i * step_.kernel[1] + j) * channels}; rest.size() > 0;) {
+          const Run *last = runs + count - (count > 0);
+          if (rest.row >= chunk_end || last->end != rest.begin || last->row + last->size() != rest.row)
+            runs[count++] = {{rest.begin, rest.begin}, rest.row};
+          while (rest.row >= chunk_end)
+            chunk_end += chunk_depth_;
+          const int64_t taken = std::min(chunk_end - rest.row, rest.size());
+          runs[count - 1].end = rest.begin += taken, rest.row += taken;
         }
       }
     return {runs, size_t(count)};
   }
 
-  void run_box(const Box &box, Range panels) const {
-    constexpr int L = kLanes<T>;
-    Buffer buffers[3];
-    const TileAxis rows = axis(0, box.rows.size()), columns = axis(1, box.columns.size());
-    const Staged input = stage(box, rows, columns, buffers[0]);
-    const std::span<const Run> runs = list_runs(input, rows, columns, buffers[1]);
-    const int64_t width = box.columns.size(), staged = box.images.size() * input.image;
-    T *totals = nullptr, *line = nullptr;
-    if (expanded_) {
-      totals = buffers[2].get<T>(staged + input.row + 2 * L), line = totals + staged + L;
-      store(totals + staged, Vec<T>{});
-      sum_channels(input.data, staged, input.pitch, source_.channels, totals);
-    }
-
-    // A strip's outputs are adjacent, so it ends with each row unless the box has whole rows.
-    const int64_t adjacent =
-        grid_.parts[2] > 1 ? width : width * box.rows.size() * (grid_.parts[1] > 1 ? 1 : box.images.size());
-    const int64_t length = round_up(ceil_div(adjacent, ceil_div(adjacent, kStripPixels)), kTilePixels);
-    const T *windows[kStripPixels + kTilePixels];
-    T initial[kStripPixels + kTilePixels] = {};
-    int64_t count = 0, left = adjacent;
+  // A pixel's slot is its place in the box. The spare pixels share the slot after the last.
+  std::span<const Pixel<T>> list_pixels(const BoxInput<T> &input, const T *window_sums, const Box &box,
+                                        Range rows, Range columns, Pixel<T> *pixels) const {
+    const int64_t step = input.columns.output_step, pitch = input.pitch();
+    const T *const data = input.data();
+    Pixel<T> *next = pixels;
     for (int64_t n = 0; n < box.images.size(); ++n)
-      for (int64_t y = 0; y < box.rows.size(); ++y) {
-        const int64_t first = n * input.image + y * rows.output_step * input.row;
-        const int64_t pixel =
-            ((box.images.begin + n) * grid_.sizes[1] + box.rows.begin + y) * grid_.sizes[2] +
-            box.columns.begin;
-        for (int64_t x = 0; expanded_ && x <= (width - 1) * columns.output_step; x += L) {
-          Vec<T> total{};
-          for (int64_t i = 0; i < rows.kernel; ++i)
-            for (int64_t j = 0; j < columns.kernel; ++j)
-              total += load(totals + first + x + i * rows.tap_step * input.row + j * columns.tap_step);
-          store(line + x, total * T(-0.5));
-        }
-        for (int64_t x = 0; x < width;) {
-          const int64_t more = std::min(width - x, length - count), step = columns.output_step;
-          for (int64_t i = 0; i < more; ++i)
-            windows[count + i] = input.data + (first + (x + i) * step) * input.pitch;
-          for (int64_t i = 0; expanded_ && i < more; ++i)
-            initial[count + i] = line[(x + i) * step];
-          x += more, count += more, left -= more;
-          if (count == length || !left) {
-            std::fill_n(windows + count, kTilePixels, windows[count - 1]);
-            run_strip(windows, initial, runs, {pixel + x - count, pixel + x}, panels);
-            count = 0, left = left ? left : adjacent;
-          }
-        }
+      for (int64_t y = rows.begin; y < rows.end; ++y) {
+        const int64_t slot = (n * box.rows.size() + y) * box.columns.size();
+        for (int64_t x = columns.begin, at = input.window(n, y, x); x < columns.end; ++x, at += step)
+          *next++ = {data + at * pitch, int32_t(slot + x), window_sums ? window_sums[at] : 0};
       }
+    std::fill_n(next, kTilePixels, Pixel<T>{data, int32_t(size(box)), 0});
+    return {pixels, next};
   }
 
-  __attribute__((noinline)) void run_strip(const T *const *windows, const T *initial,
-                                           std::span<const Run> runs, Range pixels, Range panels) const {
-    constexpr int L = kLanes<T>;
-    Vec<T> sums[kStripPixels + kTilePixels][kPanelVectors];
-    const int64_t tiles = ceil_div(pixels.size(), kTilePixels);
-    // A lone tile streams the weights, which the hardware follows.
-    const bool prefetches = weight_bytes_ > kNearWeightBytes && tiles > 2;
+  static int64_t size(const Box &box) { return box.images.size() * box.rows.size() * box.columns.size(); }
+
+  void run_box(const Box &box, Range panels) const {
+    BoxInput<T> input(call_, box, pointwise_);
+    const T *const window_sums = padded_terms_ ? input.window_sums() : nullptr;
+    Band rows[2 * kMostSplitKernel + 1], columns[2 * kMostSplitKernel + 1];
+    const int64_t down = list_bands(0, box.rows, box.images.size() * box.columns.size(), rows),
+                  across = list_bands(1, box.columns, box.images.size() * box.rows.size(), columns);
+    Buffer buffers[4];
+    const std::span regions(buffers[0].get<Region<T>>(down * across), down * across);
+    Pixel<T> *pixels = buffers[1].get<Pixel<T>>(size(box) + regions.size() * kTilePixels);
+    Run *runs = buffers[2].get<Run>(regions.size() * (step_.kernel[0] * step_.kernel[1] + chunks_));
+    for (int64_t index = 0; index < down * across; ++index) {
+      const Band &row = rows[index / across], &column = columns[index % across];
+      regions[index] = {row.taps, column.taps,
+                        list_pixels(input, window_sums, box, row.outputs, column.outputs, pixels),
+                        list_runs(input, row.taps, column.taps, runs), 0};
+      pixels += regions[index].pixels.size() + kTilePixels, runs += regions[index].runs.size();
+    }
+    PanelSums<T> *const sums = buffers[3].get<PanelSums<T>>(size(box) + 1);
     for (int64_t index = panels.begin; index < panels.end; ++index) {
       const int64_t group = index / panels_.count;
       const Range vectors = panels_.vector_range(index % panels_.count);
-      const T *weights = packed_ + (group * panels_.vectors + vectors.begin) * L * depth_;
-      for (size_t begin = 0, end = 0; begin < runs.size(); begin = end) {
-        int64_t depth = 0;
-        while (end < runs.size() && depth < chunk_depth_)
-          depth += runs[end++].size();
-        const int64_t size = depth * vectors.size() * L;
-        add_chunk_({.windows = windows,
-                    .pixels = pixels.size(),
-                    .runs = runs.subspan(begin, end - begin),
+      sum_panel(regions, size(box), group, vectors, sums);
+      finish_panel(box, group, vectors, sums);
+    }
+  }
+
+  void sum_panel(std::span<Region<T>> regions, int64_t pixels, int64_t group, Range vectors,
+                 PanelSums<T> *sums) const {
+    const T *const panel = packed_ + (group * panels_.vectors + vectors.begin) * kLanes<T> * depth_;
+    const int64_t row_bytes = vectors.size() * kVectorBytes, tiles = ceil_div(pixels, kTilePixels);
+    // One or two tiles stream the weights, which the hardware follows.
+    const bool prefetches = weight_bytes_ > kNearWeightBytes && tiles > 2;
+    const int64_t lines = prefetches ? ceil_div(chunk_depth_ * row_bytes, tiles * ghost::kLine) : 0;
+    for (Region<T> &region : regions)
+      region.done = 0;
+    for (int64_t end = chunk_depth_; end < depth_ + chunk_depth_; end += chunk_depth_) {
+      Ahead ahead{uintptr_t(panel) + std::min(end, depth_) * row_bytes, lines};
+      for (Region<T> &region : regions) {
+        const size_t first = region.done;
+        while (region.done < region.runs.size() && region.runs[region.done].row < end)
+          ++region.done;
+        if (region.done == first)
+          continue;
+        PanelSums<T> initial = {};
+        if (!first && padded_terms_)
+          add_padded_terms(region, vectors, initial);
+        add_terms_({.pixels = region.pixels,
+                    .runs = region.runs.subspan(first, region.done - first),
                     .first_channel = group * step_.weight.sizes[1],
-                    .weights = weights,
-                    .initial = begin ? nullptr : initial,
+                    .panel = panel,
+                    .initial = first ? nullptr : initial,
                     .sums = sums,
-                    .ahead = prefetches ? ceil_div(size * sizeof(T), tiles * ghost::kLine) : 0,
-                    .next = reinterpret_cast<const char *>(weights + size)},
+                    .ahead = ahead},
                    vectors.size());
-        weights += size;
-      }
-      for (int64_t v = 0; v < vectors.size(); ++v) {
-        Lanes lanes = block_lanes<T>(vectors.begin + v, panels_.columns);
-        lanes.first += group * panels_.columns;
-        epilogue_.write({reinterpret_cast<T *>(&sums[0][v]), kPanelVectors * L, L}, lanes, pixels);
       }
     }
   }
 
-  const T *const packed_;
+  void add_padded_terms(const Region<T> &region, Range vectors, Vec<T> *sums) const {
+    for (int64_t i = 0; i < step_.kernel[0]; ++i)
+      for (int64_t j = 0; j < step_.kernel[1]; ++j)
+        if (i < region.rows.begin || i >= region.rows.end || j < region.columns.begin ||
+            j >= region.columns.end)
+          for (int64_t v = vectors.begin; v < vectors.end; ++v)
+            sums[v - vectors.begin] +=
+                load(padded_terms_ + ((i * step_.kernel[1] + j) * panels_.vectors + v) * kLanes<T>);
+  }
+
+  // The epilogue takes adjacent outputs: all of a box of whole rows, or else one row at a time.
+  void finish_panel(const Box &box, int64_t group, Range vectors, PanelSums<T> *sums) const {
+    const int64_t adjacent =
+        grid_.parts[2] > 1 ? box.columns.size() : size(box) / (grid_.parts[1] > 1 ? box.images.size() : 1);
+    for (int64_t slot = 0; slot < size(box); slot += adjacent) {
+      const int64_t line = slot / box.columns.size(), n = box.images.begin + line / box.rows.size();
+      const int64_t first =
+          (n * grid_.sizes[1] + box.rows.begin + line % box.rows.size()) * grid_.sizes[2] + box.columns.begin;
+      for (int64_t v = 0; v < vectors.size(); ++v) {
+        Lanes lanes = block_lanes<T>(vectors.begin + v, panels_.columns);
+        lanes.first += group * panels_.columns;
+        epilogue_.write({reinterpret_cast<T *>(&sums[slot][v]), kPanelVectors * kLanes<T>, kLanes<T>}, lanes,
+                        {first, first + adjacent});
+      }
+    }
+  }
+
+  const T *const packed_, *const padded_terms_;
   const Elementwise<T> &epilogue_;
-  const AddChunk add_chunk_;
-  const bool expanded_; // whether each sum starts from -sum(x) / 2
+  const AddTerms add_terms_;
   const StepCall<T> &call_ = epilogue_.call;
   const adderops_plan_step &step_ = call_.step;
-  const Value<T> &source_ = call_.source;
-  const adderops_conv params_ = conv_params(step_, {}, {});
-  // Such a layer takes each map as one row.
   const bool pointwise_ = step_.kernel[0] == 1 && step_.kernel[1] == 1 && step_.stride[0] == 1 &&
-                          step_.stride[1] == 1 && source_.pixels() == call_.target.pixels();
+                          step_.stride[1] == 1 && call_.source.pixels() == call_.target.pixels();
   const Panels<T> panels_ = group_panels<T>(step_);
   const int64_t depth_ = step_.kernel[0] * step_.kernel[1] * step_.weight.sizes[1];
   const int64_t chunks_ = ceil_div(depth_, kChunkDepth), chunk_depth_ = ceil_div(depth_, chunks_);
@@ -296,13 +274,13 @@ int64_t pack_panels(const adderops_plan_step &step, const Panels<T> &panels, con
   return size;
 }
 
-template <class T> void sum_products(const T *packed, const Elementwise<T> &epilogue) {
-  Product<T>(packed, epilogue, add_chunk<MultiplyAdd, T>, false).run();
+template <class T> void sum_products(const T *panels, const Elementwise<T> &epilogue) {
+  Product<T>(panels, nullptr, epilogue, add_terms<MultiplyAdd, T>).run();
 }
 
-void sum_minima(const float *packed, const Elementwise<float> &epilogue) {
+void sum_minima(const float *panels, const float *padded_terms, const Elementwise<float> &epilogue) {
   with_ports<float>([&](auto on_fma) {
-    Product<float>(packed, epilogue, add_chunk<Minimum<float, on_fma>, float>, true).run();
+    Product<float>(panels, padded_terms, epilogue, add_terms<Minimum<float, on_fma>, float>).run();
   });
 }
 

@@ -22,8 +22,9 @@ int64_t pack_panels(const adderops_plan_step &step, const Panels<T> &panels, con
                     const adderops_runtime &runtime);
 
 // Gives the epilogue sum(x * w) over each window.
-template <class T> void sum_products(const T *packed, const Elementwise<T> &epilogue);
-// Gives it sum(min(x, w)) - sum(x) / 2, for a step of one group.
-void sum_minima(const float *packed, const Elementwise<float> &epilogue);
+template <class T> void sum_products(const T *panels, const Elementwise<T> &epilogue);
+// Gives it sum(min(x, w)) - sum(x) / 2, for a step of one group. `padded_terms` has a row of whole vectors
+// for each tap, with each filter's sum of min(0, w) over the channels.
+void sum_minima(const float *panels, const float *padded_terms, const Elementwise<float> &epilogue);
 
 } // namespace adderops::plan
