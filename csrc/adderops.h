@@ -425,9 +425,9 @@ typedef struct {
 } adderops_plan_stage;
 
 typedef struct {
-  int64_t batch, dtype; /* the dtype is that of the arithmetic and the arenas */
-  int64_t batch_arena;  /* elements for each sample */
-  adderops_plan_stage stages[2];
+  int64_t batch, dtype;          /* the dtype is that of the arithmetic and the arenas */
+  int64_t batch_arena;           /* elements for each sample */
+  adderops_plan_stage stages[4]; /* those that are not needed have no steps */
 } adderops_plan;
 
 /* The address of the values' table follows the last step's weights, and then those of the inputs and outputs.

@@ -27,10 +27,10 @@ _CPU = torch.device("cpu")
 _LINE = 16  # float32 elements of a cache line
 # The maps of the samples that go through a stage together fit L2, and share the weights' way there.
 _GROUP_BYTES = 512 << 10
-# The head is a plan's last steps on maps of at most this many pixels, too few to repay reading large weights.
-_HEAD_PIXELS = 16
-# Weights that outgrow this come from beyond L2 for every group, so a head gives each this many pixels.
-_LARGE_WEIGHT_BYTES, _HEAD_GROUP_PIXELS = 256 << 10, 96
+# Larger weights come from beyond L2 for every group, so a group has enough pixels to repay that.
+_LARGE_WEIGHT_BYTES, _GROUP_PIXELS = 256 << 10, 96
+# Smaller maps then need larger groups. So a new stage starts where no later map has more pixels than these.
+_STAGE_PIXELS = 64, 16, 4
 # With fewer filters in a group, adder kernels put pixels in the lanes, and are faster on contiguous maps.
 _FEW_FILTERS = 16
 
@@ -46,7 +46,7 @@ class _Stage(ctypes.Structure):
 class _Params(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("batch", "dtype", "batch_arena")),
-        ("stages", _Stage * 2),
+        ("stages", _Stage * (1 + len(_STAGE_PIXELS))),
     )
 
 
@@ -141,23 +141,36 @@ class Executor:
         views = arena.views(plan.steps, shapes, shapes.keys() - storage.keys() - planar)
         lifetimes = arena.lifetimes(plan.steps, views)
 
-        head = _head(plan, shapes) if batch > 1 else len(plan.steps)
-        sizes: tuple[dict[int, int], ...] = {}, {}, {}  # in the body, in the head, and from one to the other
+        # Each stage has an arena. The last is for the values that pass from one stage to another.
+        ranges = self._stage_steps(shapes) if batch > 1 else [range(len(plan.steps))]
+        stage_of = [stage for stage, indices in enumerate(ranges) for _ in indices]
+        sizes: list[dict[int, int]] = [{} for _ in range(len(ranges) + 1)]
         for value, lifetime in lifetimes.items():
             if value not in storage:
-                sizes[0 if lifetime.stop <= head else 1 if lifetime.start >= head else 2][value] = math.prod(
-                    shapes[value]
-                )
+                stage = stage_of[lifetime.start]
+                sizes[stage if stage == stage_of[lifetime[-1]] else -1][value] = math.prod(shapes[value])
         arenas = [arena.place(each, lifetimes, _LINE) for each in sizes]
-        for place, each in zip((_GROUP_ARENA, _GROUP_ARENA, _BATCH_ARENA), arenas, strict=True):
+        for each in arenas:
+            place = _BATCH_ARENA if each is arenas[-1] else _GROUP_ARENA
             for value, offset in each.offsets.items():
                 storage[value] = _Storage(place, offset, code, value not in planar, shapes[value][0])
 
-        stages = (
-            self._stage(range(head), shapes, arenas[0].size, batch, dtype),
-            self._stage(range(head, len(plan.steps)), shapes, arenas[1].size, batch, dtype),
+        stages = tuple(
+            self._stage(indices, shapes, each.size, batch, dtype)
+            for indices, each in zip(ranges, arenas[:-1], strict=True)
         )
-        return _Params(batch, code, arenas[2].size, stages), _table(self._values(shapes, storage, views))
+        return _Params(batch, code, arenas[-1].size, stages), _table(self._values(shapes, storage, views))
+
+    def _stage_steps(self, shapes: dict[int, Shape]) -> list[range]:
+        pixels = {value: height * width for value, (_, height, width) in shapes.items()}
+        start = count = len(self._plan.steps)
+        starts = {0, count}
+        for most in sorted(_STAGE_PIXELS):
+            while start and all(pixels[value] <= most for value in _values_of(self._plan.steps[start - 1])):
+                start -= 1
+            if sum(self._weight_bytes[start:]) > _LARGE_WEIGHT_BYTES:
+                starts.add(start)
+        return list(itertools.starmap(range, itertools.pairwise(sorted(starts))))
 
     def _precision(self, described: Sequence[Maps]) -> torch.dtype:
         precisions = {torch.promote_types(maps.dtype, torch.float32) for maps in described}
@@ -176,7 +189,7 @@ class Executor:
         group, least = _GROUP_BYTES // max(1, size * dtype.itemsize), 1
         if sum(self._weight_bytes[indices.start : indices.stop]) > _LARGE_WEIGHT_BYTES:
             pixels = max(math.prod(shapes[self._plan.steps[index].target][1:]) for index in indices)
-            least = -(-_HEAD_GROUP_PIXELS // pixels)
+            least = -(-_GROUP_PIXELS // pixels)
         return _Stage(rows, max(group, least), least, size)
 
     def _values(
@@ -233,13 +246,8 @@ def _keeps_planes(step: Step) -> bool:
     return isinstance(step, steps.Elementwise)
 
 
-def _head(plan: Plan, shapes: dict[int, Shape]) -> int:
-    """The index of its first step."""
-    for index in reversed(range(len(plan.steps))):
-        step = plan.steps[index]
-        if any(math.prod(shapes[value][1:]) > _HEAD_PIXELS for value in (*step.operands, step.target)):
-            return index + 1
-    return 0
+def _values_of(step: Step) -> tuple[int, ...]:
+    return *step.operands, step.target
 
 
 def _kind(step: Step) -> str:

@@ -76,7 +76,12 @@ public:
   }
 
 private:
-  int64_t step_count() const { return plan_.stages[0].steps + plan_.stages[1].steps; }
+  int64_t step_count() const {
+    int64_t count = 0;
+    for (const adderops_plan_stage &stage : plan_.stages)
+      count += stage.steps;
+    return count;
+  }
 
   void run_stage(const adderops_plan_stage &stage, Range steps, const adderops_runtime &runtime) const {
     const int64_t batch = plan_.batch, threads = runtime.threads;
