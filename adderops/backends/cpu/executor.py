@@ -31,7 +31,7 @@ _GROUP_BYTES = 512 << 10
 _LARGE_WEIGHT_BYTES, _GROUP_PIXELS = 256 << 10, 96
 # Smaller maps then need larger groups. So a new stage starts where no later map has more pixels than these.
 _STAGE_PIXELS = 64, 16, 4
-# With fewer filters in a group, adder kernels put pixels in the lanes, and are faster on contiguous maps.
+# With fewer filters or several groups, adder kernels put pixels in the lanes and suit contiguous maps.
 _FEW_FILTERS = 16
 
 
@@ -240,7 +240,7 @@ def _planar_values(plan: Plan, shapes: dict[int, Shape], given: dict[int, _Stora
 def _keeps_planes(step: Step) -> bool:
     match step:
         case steps.Adder():
-            return len(step.weight) < _FEW_FILTERS * step.groups
+            return step.groups > 1 or len(step.weight) < _FEW_FILTERS
         case steps.Pool():
             return step.reduction == "max"
     return isinstance(step, steps.Elementwise)

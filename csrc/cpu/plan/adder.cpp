@@ -4,7 +4,7 @@
 //
 //     (bias - sum |x - w|) * scale = (sum min(x, w) - sum x / 2 + (bias - sum w) / 2) * (2 * scale).
 //
-// Any other runs on the kernels of the eager operator, as do large maps with few filters.
+// Any other runs on the kernels of the eager operator, as do large maps that suit pixel lanes.
 #include "cpu/adder/epilogue.h"
 #include "cpu/adder/filters.h"
 #include "cpu/plan/product.h"
@@ -17,8 +17,7 @@ namespace {
 // The sum of x over a window is a plain one, which would round too much over more channels or taps.
 constexpr int64_t kMostChannels = 1 << 14, kMostTaps = 256;
 
-// A panel of one vector loads a value for every term. On more pixels than this, that outweighs the planning
-// and packing that the eager kernels do in each call.
+// More pixels repay the planning and checking that the eager kernels do in each call.
 constexpr int64_t kManyPixels = 1024;
 
 // Where the parts of a packed float layer start. The panels come first.
@@ -34,9 +33,11 @@ struct PackedAdder {
 };
 
 template <class T> bool suits_pixel_lanes(const StepCall<T> &call) {
-  const Value<T> &target = call.target;
-  // Channels-last rows are read in place here, and would have to be transposed there.
-  const bool rows = call.step.kernel[0] == 1 && call.source.channels > 1 && !target.is_planar();
+  const Value<T> &source = call.source, &target = call.target;
+  if (target.is_planar() && source.pixel == 1 && call.step.stride[1] == 1 && target.pixels() > kManyPixels)
+    return true; // panels would transpose both ways
+  // A panel of one vector loads a value for every term, which pays only on rows that it need not transpose.
+  const bool rows = call.step.kernel[0] == 1 && source.channels > 1 && !target.is_planar();
   return target.channels <= kLanes<T> && !rows && target.batch * target.pixels() > kManyPixels;
 }
 
