@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adderops.ops import adder_conv, adder_output, lowering, repeats
+from adderops.ops import adder_conv, adder_output, lowering
 from adderops.ops import centred as centred_conv
-from adderops.ops.arguments import Size
+from adderops.ops.arguments import Size, sign_gradients
 
 __all__ = ["adder_conv1d", "adder_conv2d", "adder_linear", "l1_distance"]
 
@@ -83,24 +83,22 @@ def l1_distance(a: Tensor, b: Tensor) -> Tensor:
 
     Leading dimensions broadcast. 16-bit operands give a float32 result.
     """
-    return repeats.call(lowering.distance, (a, b, None), ())
+    return lowering.distance(a, b)
 
 
 def _call(
     lower: Callable[..., Tensor],
-    tensors: repeats.Tensors,
+    tensors: tuple[Tensor, Tensor, Tensor | None],
     geometry: tuple[Any, ...],
     centred: bool,
     modes: tuple[str, str],
 ) -> Tensor:
     input, weight, bias = adder_output.plain(tensors[0]), *tensors[1:]
+    variant = (centred_conv if centred else adder_conv).forward, sign_gradients(*modes)
     if not centred:
-        output = repeats.call(lower, (input, weight, bias), (*geometry, adder_conv.forward, *modes))
-        return adder_output.wrap(output, weight)
+        return adder_output.wrap(lower(variant, input, weight, bias, *geometry), weight)
     # The sums are float32 at least, and only the centred result is rounded.
-    output = repeats.call(
-        lower, (input, _widened(weight), _widened(bias)), (*geometry, centred_conv.forward, *modes)
-    )
+    output = lower(variant, input, _widened(weight), _widened(bias), *geometry)
     if output.dtype == torch.float32 and lowering.is_autocast(output):
         output = output.to(torch.get_autocast_dtype(output.device.type))
     elif input.dtype == weight.dtype != output.dtype:

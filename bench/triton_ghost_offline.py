@@ -2,7 +2,8 @@
 
 import torch
 
-from adderops.backends.ghost_interface import GhostGeometry, GhostGradients, Norm, Running, Tracking
+from adderops.backends.batch_norm_interface import Norm, Running, Tracking
+from adderops.backends.ghost_interface import GhostGeometry, GhostGradients
 from adderops.kernels import ghost
 from bench import sass, triton_offline
 

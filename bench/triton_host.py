@@ -47,7 +47,7 @@ class Step:
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, 0.9, weight_decay=5e-4, fused=True)
         self.images = torch.zeros(batch, 3, size, size).contiguous(memory_format=LAYOUTS[layout])
         self.labels = torch.zeros(batch, dtype=torch.int64)
-        for _ in range(3):  # after which every call has been planned and remembered
+        for _ in range(3):  # after which every call has been prepared
             self.passes()
 
     def passes(self) -> None:
@@ -83,8 +83,6 @@ def launches(driver: Driver, layout: str, batch: int = BATCH) -> collections.Cou
     with _idle_convolutions():
         step = Step(batch, 32, layout)
         with (
-            # Calls that know of a profiler take another path.
-            mock.patch("adderops.ops.dispatch._profiler_enabled", return_value=False),
             driver.observed(lambda kernel, *_: found.update([kernel.decode()])),
             torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler,
         ):

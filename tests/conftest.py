@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import placements
-from adderops.ops import repeats
+from adderops.ops import prepared
 
 pytest.register_assert_rewrite(
     "backend_suite", "fused_suite", "ghost_suite", "ghost_program_suite", "running_suite"
@@ -29,9 +29,9 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _no_repeats():
-    """Tests swap backends' parts and poison new tensors, which a remembered call would not notice."""
-    repeats.forget()
+def _no_prepared_calls():
+    """Tests swap backends' parts, which a prepared call would not notice."""
+    prepared.clear()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,5 @@
-"""What every backend's Ghost kernels must do. Subclass `GhostSuite` beside a `device` fixture that selects
-the backend and yields its device. Shapes are tiny, for emulators; `check` takes larger cases too."""
+"""What every backend's Ghost and batch norm kernels must do. Subclass `GhostSuite` beside a `device` fixture
+that selects the backend and yields its device. Shapes are tiny, for emulators; `check` takes larger ones."""
 
 from dataclasses import dataclass, replace
 
@@ -107,6 +107,13 @@ CASES = {
     "horizontal": replace(DEPTHWISE, kernel=(1, 5), norms=("none", "frozen")),
     "vertical": replace(DEPTHWISE, kernel=(5, 1)),
 }
+BATCH_NORM_CASES = {
+    "training": CASES["primary"],
+    "frozen": CASES["primary_frozen"],
+    "bare": Case((3, 19, 2, 3), 0, activation="identity", norms=("bare_batch", "none")),
+    "no_norm": Case(multiplier=0, activation="hardswish", norms=("none", "none"), residual=True),
+    "bfloat16": replace(CASES["primary"], dtype=torch.bfloat16),
+}
 _NAMES = ("output", "first mean", "first var", "second mean", "second var")
 _LEAVES = {0: "input", 1: "weight", 2: "residual", 3: "weight1", 4: "bias1", 9: "weight2", 10: "bias2"}
 
@@ -126,6 +133,18 @@ def run(case, device, tensors):
     return _differentiate(lambda *args: ghost(*args, *form), tensors, lambda t: t.detach().to(device))
 
 
+def run_batch_norm(case, device, tensors):
+    """`run` on the batch norm operator, for a case in the primary form."""
+
+    def call(input, _weight, residual, *norms):
+        results = torch.ops.adderops.batch_norm(
+            input, residual, *norms[:6], case.activation, backends.chosen()
+        )
+        return *results, *[results[1][:0]] * 2
+
+    return _differentiate(call, tensors, lambda t: t.detach().to(device))
+
+
 def expected(case, tensors):
     form = case.output_shape[1], case.stride, case.keep, case.activation
     return _differentiate(
@@ -135,7 +154,7 @@ def expected(case, tensors):
     )
 
 
-def check(case, device, slack=1):
+def check(case, device, slack=1, run=run):
     tensors = case.tensors()
     found, wanted = run(case, device, tensors), expected(case, tensors)
     assert found["output"].dtype == found["input grad"].dtype == case.dtype
@@ -192,6 +211,11 @@ class GhostSuite:
     @pytest.mark.parametrize("name", ["odd", "first_frozen", "strided"])
     def test_other_dtypes(self, device, name, dtype, layout):
         check(replace(CASES[name], layout=layout, dtype=dtype), device)
+
+    @layouts
+    @pytest.mark.parametrize("name", BATCH_NORM_CASES)
+    def test_batch_norm_matches_the_formula(self, device, name, layout):
+        check(replace(BATCH_NORM_CASES[name], layout=layout), device, run=run_batch_norm)
 
     def test_random_cases(self, device):
         @settings(max_examples=self.examples, suppress_health_check=list(HealthCheck))

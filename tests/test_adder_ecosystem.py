@@ -209,4 +209,4 @@ def test_the_profiler_and_tensor_subclasses_see_the_operators():
     with torch.autograd.profiler.profile() as profile:
         layer(batch()[0]).sum().backward()
     names = {event.name for event in profile.function_events}
-    assert {"adderops::adder_conv2d", "adderops::adder_conv2d_weight_grad"} <= names
+    assert {"AdderConv2d", "AdderConv2dBackward"} <= names

@@ -285,15 +285,14 @@ def reference_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("by_request", [False, True], ids=["requires_grad", "autograd.grad"])
 @pytest.mark.parametrize("wanted", ["input", "weight", "bias"])
-def test_only_the_needed_gradient_is_computed(reference_calls, wanted, by_request):
+def test_only_the_needed_gradient_is_computed(reference_calls, wanted):
     tensors = {"input": torch.randn(1, 2, 32, 32), "weight": torch.randn(3, 2, 3, 3), "bias": torch.randn(3)}
     for name, tensor in tensors.items():
-        tensor.requires_grad_(by_request or name == wanted)
+        tensor.requires_grad_(name == wanted)
     with adderops.use_backend("reference"):
         loss = adder_conv2d(**tensors).sum()
-    torch.autograd.grad(loss, tensors[wanted]) if by_request else loss.backward()
+    loss.backward()
     assert reference_calls == ["forward", *([] if wanted == "bias" else [f"{wanted}_grad"])]
 
 

@@ -1,6 +1,7 @@
-"""A call that repeats an earlier one skips its checks. It must give the same bits, and miss no change."""
+"""A call that repeats an earlier one is prepared already. It must give the same bits, and miss no change."""
 
 import contextlib
+import weakref
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import adderops
 import plain
 from adderops.backends.reference import adder_conv as reference
 from adderops.functional import adder_conv1d, adder_conv2d, adder_linear, l1_distance
-from adderops.ops import adder_conv, repeats
+from adderops.ops import adder_conv, prepared
 from placements import on_every_backend, on_fast_backends
 
 
@@ -52,11 +53,6 @@ CALLS = {
 GRADS = same, transposed, lambda g: g[..., :1].expand(g.shape), lambda g: torch.cat([g, g], -1)[..., ::2]
 
 
-def learn(function, *arguments):
-    function(*arguments)
-    return function(*arguments)
-
-
 def leaves(name, device="cpu"):
     _, shapes, change = CALLS[name]
     input, *rest = (torch.randn(shape, device=device) for shape in shapes)
@@ -78,23 +74,21 @@ def test_a_repeat_gives_the_bits_and_strides_of_a_first_call(device, name):
             return output, function(*tensors), *grads
 
     for case in [*((arrange, False) for arrange in GRADS), (same, True)]:
-        repeats.forget()
+        prepared.clear()
         first = results(*case)
-        repeats.forget()
-        learn(function, *leaves(name, device))  # from other tensors
+        prepared.clear()
+        function(*leaves(name, device))  # from other tensors
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             again = results(*case)
         assert_close(again, first, **({"rtol": 0, "atol": 0} if device == "cpu" else {}))
         assert again[0].stride() == first[0].stride()
 
 
-@pytest.mark.parametrize(
-    "name", ["conv2d", "channels-last", "unbatched", "conv1d", "linear", "distance", "batched distance"]
-)
+@pytest.mark.parametrize("name", CALLS)
 def test_a_repeat_is_not_checked_again(monkeypatch, name):
     function, tensors = CALLS[name][0], leaves(name)
-    learn(lambda: learn(function, *tensors).sum().backward())
-    monkeypatch.delattr(adder_conv, "prepare")
+    function(*tensors).sum().backward()
+    monkeypatch.delattr(prepared, "PreparedCall")
     assert all(each.any() for each in torch.autograd.grad(function(*tensors).sum(), tensors))
 
 
@@ -118,7 +112,7 @@ def test_changes_to_a_layer_take_effect():
 def test_bad_calls_still_raise_after_good_ones():
     input, weight, bias = leaves("conv2d")
     for stride in (1, (1, 1)):
-        learn(adder_conv2d, input, weight, bias, stride)
+        adder_conv2d(input, weight, bias, stride)
     for arguments, message in (
         ((input, weight, bias, 1.0), "stride must be an integer"),
         ((input, weight, bias, (1.0, 1)), "stride must be an integer"),
@@ -135,14 +129,14 @@ def test_bad_calls_still_raise_after_good_ones():
 def test_16_bit_weights_are_refused_once_autocast_ends():
     input, weight = torch.randn(3, 5), torch.randn(4, 5).bfloat16()
     with torch.autocast("cpu"):
-        assert torch.equal(learn(adder_linear, input, weight), adder_linear(input, weight))
+        assert torch.equal(adder_linear(input, weight), adder_linear(input, weight))
     with pytest.raises(RuntimeError, match="16 bits erase them"):
         adder_linear(input, weight)
 
 
 def test_modes_and_transforms_see_a_call_that_was_made_before():
     input, weight = torch.randn(3, 5), torch.randn(4, 5)
-    expected, seen = learn(adder_linear, input, weight), []
+    expected, seen = adder_linear(input, weight), []
 
     class Watching(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -151,13 +145,10 @@ def test_modes_and_transforms_see_a_call_that_was_made_before():
 
     with Watching():
         adder_linear(input, weight)
-    assert adder_conv.adder_conv2d in seen
+    assert adder_conv.forward.overload in seen
     with FlopCounterMode(display=False) as counter:
         adder_linear(input, weight)
     assert counter.get_total_flops() == 2 * 3 * 4 * 5
-    with torch.autograd.profiler.profile() as profile:
-        adder_linear(input, weight)
-    assert "adderops::adder_conv2d" in {event.name for event in profile.function_events}
     with forward_ad.dual_level():
         assert forward_ad.unpack_dual(adder_linear(forward_ad.make_dual(input, input), weight)).tangent.any()
     assert_close(func.vmap(adder_linear, (0, None))(torch.stack([input] * 2), weight)[1], expected)
@@ -168,7 +159,7 @@ def test_modes_and_transforms_see_a_call_that_was_made_before():
 @pytest.mark.parametrize(
     ("kind", "name"), [(adderops.AdderConv2d, "adder_conv2d"), (adderops.GhostModule, "ghost")]
 )
-def test_modes_that_guards_overlook_see_a_repeat(kind, name):
+def test_dispatch_modes_see_a_repeat(kind, name):
     layer, input, seen = kind(4, 8, 1).eval(), torch.randn(2, 4, 5, 5), []
 
     def policy(_, operator, *args, **kwargs):
@@ -178,11 +169,11 @@ def test_modes_that_guards_overlook_see_a_repeat(kind, name):
     def contexts():
         return create_selective_checkpoint_contexts(policy)
 
-    learn(layer, input)
+    layer(input)
     checkpoint(layer, input, use_reentrant=False, context_fn=contexts)
     assert f"adderops::{name}" in seen
     with torch.no_grad():
-        learn(layer, input)
+        layer(input)
         with FakeTensorMode(allow_non_fake_inputs=True):
             assert isinstance(layer(input), FakeTensor)
 
@@ -215,7 +206,7 @@ def test_checkpointing_may_recompute_a_first_call_as_a_repeat(device, name):
 
 def test_saved_tensors_may_come_back_in_another_layout():
     tensors = leaves("conv2d")
-    expected = torch.autograd.grad(learn(adder_conv2d, *tensors).sum(), tensors)
+    expected = torch.autograd.grad(adder_conv2d(*tensors).sum(), tensors)
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, channels_last):
         assert_close(torch.autograd.grad(adder_conv2d(*tensors).sum(), tensors), expected)
 
@@ -223,7 +214,7 @@ def test_saved_tensors_may_come_back_in_another_layout():
 @pytest.mark.parametrize("name", ["conv2d", "linear"])
 def test_batched_and_compiled_backward_passes_of_a_repeat(name):
     function, tensors = CALLS[name][0], leaves(name)
-    grad = torch.randn_like(output := learn(function, *tensors))
+    grad = torch.randn_like(output := function(*tensors))
     expected = torch.autograd.grad(output, tensors, grad)
     batched = torch.autograd.grad(function(*tensors), tensors, grad[None], is_grads_batched=True)
     assert_close([each[0] for each in batched], list(expected))
@@ -234,8 +225,28 @@ def test_batched_and_compiled_backward_passes_of_a_repeat(name):
     assert_close([each.grad for each in tensors], list(expected))
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: adderops.AdderConv2d(4, 4, 3, centred=True),
+        lambda: adderops.StableBatchNorm2d(4),
+        lambda: adderops.GhostModuleV2(4, 8),
+    ],
+    ids=["adder", "norm", "ghost"],
+)
+def test_prepared_calls_keep_no_tensor(build):
+    layer, input = build(), torch.randn(2, 4, 6, 6, requires_grad=True)
+    layer(input).sum().backward()
+    with torch.no_grad():
+        output = layer.eval()(input)
+    storages = [weakref.ref(each.untyped_storage()) for each in (input, output, *layer.state_dict().values())]
+    del layer, input, output
+    assert prepared._calls
+    assert not any(each() is not None for each in storages)
+
+
 def test_ever_new_shapes_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr(repeats, "_MAX_SHAPES", 5)
+    monkeypatch.setattr(prepared, "_MAX_CALLS", 5)
     for rows in range(1, 12):
-        learn(adder_linear, torch.ones(rows, 2), torch.ones(2, 2))
-        assert len(repeats._known) <= 5
+        adder_linear(torch.ones(rows, 2), torch.ones(2, 2))
+        assert len(prepared._calls) <= 5

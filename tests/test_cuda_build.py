@@ -94,7 +94,7 @@ def test_refusal_gives_the_runtimes_error(built, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 99)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=0))
     reason = cuda.refusal(torch.device("cuda", 99), torch.float32)
     assert "cannot run on Card, sm_90 (adderops_cuda_probe: " in reason
 

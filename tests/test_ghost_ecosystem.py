@@ -151,6 +151,27 @@ def test_gradient_penalty_reaches_the_parameters_in_training(x):
     torch.testing.assert_close(*found)
 
 
+@pytest.mark.parametrize("name", ["grad", "ensemble"])
+def test_transforms_of_a_training_call_update_the_given_buffers(ours, theirs, x, name):
+    found = []
+    for model in (ours, theirs):
+        state = copy.deepcopy(model.state_dict())
+
+        def loss(state, x, model=model):
+            return torch.func.functional_call(model, state, x).sin().sum()
+
+        if name == "grad":
+            found.append((torch.func.grad(loss, 1)(state, x), state))
+        else:
+            state = {key: torch.stack([each, 2 * each]) for key, each in state.items()}
+            found.append((torch.vmap(loss, (0, None))(state, x), state))
+    torch.testing.assert_close(*found)
+
+
+def test_forward_mode_in_training(ours, theirs, x):
+    torch.testing.assert_close(*[(_forward_mode(each, x), each.state_dict()) for each in (ours, theirs)])
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 @set_checkpoint_early_stop(False)  # or the last norm's second update would depend on where it stops
 def test_checkpointing(ours, theirs, x, reentrant):

@@ -17,7 +17,6 @@ import adderops
 from adder_models import trained
 from adderops import AdderConv2d, GhostModule, functional
 from adderops.ops import pointwise
-from adderops.ops.ghost import call_ghost
 from formula import relative_error
 
 pytestmark = pytest.mark.skipif(
@@ -102,7 +101,9 @@ def ghost(channels, stride, keep):
     form = channels * (1 + keep), stride, keep, "identity"
 
     def run(x, weight):
-        return call_ghost(x, weight, None, *no_norm, *no_norm, *form, adderops.backends.chosen())[0]
+        return torch.ops.adderops.ghost(
+            x, weight, None, *no_norm, *no_norm, *form, adderops.backends.chosen()
+        )[0]
 
     return Applied(run, channels, 1, 3, 3)
 

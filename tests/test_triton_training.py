@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import triton_support
-from adderops.backends.ghost_interface import GhostGeometry, Norm, Running, Tracking
+from adderops.backends.batch_norm_interface import Norm, Running, Tracking
+from adderops.backends.ghost_interface import GhostGeometry
 from backend_suite import LAYOUTS, over
 
 pytest.importorskip("triton")

@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import (
     Optimizer,
@@ -17,6 +16,7 @@ from adderops.adaptive import copies, derived, marks
 from adderops.adaptive.boosting import StandIn
 from adderops.adaptive.rescaling import rescale
 from adderops.ops import following
+from adderops.ops.dispatch import uncompiled
 
 # An attribute of the optimizer, which neither its state dict nor its pickle holds.
 _RECORD = "_adderops_record"
@@ -49,7 +49,7 @@ def register() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-@torch._disable_dynamo  # torch.compiler.disable, without importing the compiler before it is needed
+@uncompiled
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     record = vars(optimizer).get(_RECORD)
     if record is not None and optimizer is record.stand_in.optimizer:  # in `super().step()`
@@ -74,7 +74,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     return args, kwargs
 
 
-@torch._disable_dynamo
+@uncompiled
 def _with_gradients(
     optimizer: Optimizer,
     record: _Record,
@@ -86,7 +86,7 @@ def _with_gradients(
     record.step = following.Step(pairs, derived.weights_of(record.layers, record.copies.found)) or record.step
 
 
-@torch._disable_dynamo
+@uncompiled
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     record = vars(optimizer).get(_RECORD)
     if record is None or optimizer is record.stand_in.optimizer:

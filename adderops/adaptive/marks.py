@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
+from adderops import torch_private
 from adderops.ops.dispatch import is_exporting, is_exporting_onnx
+from adderops.ops.registration import define
 
 _LAYER_ETA, _USER_ETA = "_adderops_layer_eta", "_adderops_eta"
 
@@ -45,10 +46,9 @@ def _mark(weight: Tensor, eta: float) -> Tensor:
 
 
 # A traced or exported module has no layers to mark its parameters, so its graph does that.
-_library = torch.library.Library("adderops", "FRAGMENT")
-_library.define("marked(Tensor(a) weight, float eta) -> Tensor(a)")
-_library.impl("marked", _mark, "CompositeImplicitAutograd")
-_marked_in_graph = torch.fx.node.has_side_effect(torch.ops.adderops.marked.default)
+_marked_in_graph = torch.fx.node.has_side_effect(
+    define("marked(Tensor(a) weight, float eta) -> Tensor(a)", _mark)
+)
 
 
 class AdaptiveRateModule(nn.Module):
@@ -103,9 +103,11 @@ class AdaptiveRateModule(nn.Module):
 
     def check_optimizer(self) -> None:
         """For `forward` to call, since an optimizer inside DDP's backward pass shows nowhere else."""
-        if is_dynamo_compiling() or (ddp := DistributedDataParallel._active_ddp_module) is None:
+        if is_dynamo_compiling() or not (
+            torch.distributed.is_available() and torch.distributed.is_initialized()
+        ):
             return
-        hooks = (getattr(hook, "__module__", "") for hook, _ in ddp._comm_hooks)
+        hooks = (getattr(hook, "__module__", "") for hook in torch_private.ddp_communication_hooks())
         if self.eta is not None and any(module.endswith(_STEPPING_HOOKS) for module in hooks):
             raise RuntimeError(
                 "the adaptive rate of adder layers cannot reach an optimizer inside a DDP communication "
@@ -156,7 +158,7 @@ def _is_recording(weight: object) -> bool:
     """Whether this pass makes a graph that may outlive the layer, and be trained."""
     if isinstance(weight, torch.fx.Proxy) or is_exporting():
         return True
-    return not is_dynamo_compiling() and torch._C._is_tracing() and not is_exporting_onnx()
+    return not is_dynamo_compiling() and torch.jit.is_tracing() and not is_exporting_onnx()
 
 
 def check_eta(eta: float | None) -> None:

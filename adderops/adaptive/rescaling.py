@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from adderops.adaptive import copies, derived, marks
 from adderops.ops import following
+from adderops.ops.dispatch import uncompiled
 
 _MIN_NORM = 1e-12
 
 
-@torch._disable_dynamo  # torch.compiler.disable, without importing the compiler before it is needed
+@uncompiled
 def rescale_gradients(model: nn.Module) -> None:
     """Apply the adaptive rate to the model's gradients now, for updates made without torch.optim."""
     parameters = list(model.parameters())

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from adderops.backends.interface import AdderConvKernels, ConvGeometry
-from adderops.backends.reference.ghost import ACTIVATE
+from adderops.backends.reference.batch_norm import ACTIVATE
 
 
 class FusedComposition:

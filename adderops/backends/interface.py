@@ -11,6 +11,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+# The dtype of a norm's parameters and arithmetic, for each dtype of the maps.
+PRECISION = {
+    torch.float64: torch.float64,
+    torch.float32: torch.float32,
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+}
+
 
 class Backend(Protocol):
     def describe(self) -> str:
@@ -38,9 +46,9 @@ class AdderConvKernels(Protocol):
 
     The input and its gradient may be 16-bit, and all else is then float32. Otherwise all share one dtype.
 
-    The module may also have `bind(kernel, layouts, dtype, geometry, sign)`, for calls that repeat. Given
-    a function's name, the layouts of the input, weight and output, and the input's dtype, it returns None
-    or a `Launch` of that function. Its tensors have those layouts' memory, but may have other shapes.
+    The module may also have `bind(kernel, layouts, dtype, geometry, sign)`, which runs once for each
+    prepared call. Given a function's name, the layouts of the input, weight and output, and the input's
+    dtype, it returns None or a `Launch` of that function for tensors with those layouts.
     """
 
     def forward(
@@ -63,17 +71,8 @@ class AdderConvKernels(Protocol):
     ) -> None: ...
 
 
-# Takes the input, the residual and the tensor to fill.
-FusedLaunch = Callable[[Tensor, Tensor | None, Tensor], None]
-
-
 class FusedAdderConvKernels(Protocol):
-    """A backend's optional `fused_adder_conv` module. Without one, `fused_composition` stands in.
-
-    It may also have `bind(state, layouts, dtype, activation, geometry)`, for calls that repeat. Given the
-    tensors from the weight to the shift, the layouts of the input, weight and output, and the input's dtype,
-    it returns None or a `FusedLaunch`, which sees later writes to those tensors.
-    """
+    """A backend's optional `fused_adder_conv` module. Without one, `fused_composition` stands in."""
 
     def forward(
         self,

@@ -1,4 +1,8 @@
-"""Calls into the native libraries. The structs mirror csrc/adderops.h."""
+"""Calls into the native libraries.
+
+Each `ctypes.Structure` of the package mirrors the struct of csrc/adderops.h that has its name, as `Conv` does
+`adderops_conv`. tests/test_native_structs.py compiles the header and compares them.
+"""
 
 import ctypes
 import functools
@@ -15,6 +19,8 @@ from adderops.backends.interface import ConvGeometry, Strided
 
 DIRECTORY = Path(__file__).parents[1] / "lib"
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+Params = ctypes.Structure | c_int64  # what an entry point's first argument points to
 
 
 class Runtime(ctypes.Structure):
@@ -84,9 +90,7 @@ class Library:
         self._handle = ctypes.CDLL(str(path))
         self._entries: dict[str, Callable[..., bytes | None]] = {}
 
-    def call(
-        self, entry: str, params: ctypes.Structure, tensors: Sequence[Tensor | None], runtime: Runtime
-    ) -> None:
+    def call(self, entry: str, params: Params, tensors: Sequence[Tensor | None], runtime: Runtime) -> None:
         """Run one entry point. `tensors` follows the order of its struct of addresses."""
         if (function := self._entries.get(entry)) is None:
             symbol = getattr(self._handle, entry)

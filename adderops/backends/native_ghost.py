@@ -7,15 +7,8 @@ from ctypes import c_double, c_int64
 import torch
 from torch import Tensor
 
-from adderops.backends.ghost_interface import (
-    ACTIVATIONS,
-    UNTRACKED,
-    GhostGeometry,
-    GhostGradients,
-    Norm,
-    Running,
-    Tracking,
-)
+from adderops.backends.batch_norm_interface import Norm, Running, Tracking
+from adderops.backends.ghost_interface import ACTIVATIONS, UNTRACKED, GhostGeometry, GhostGradients
 from adderops.backends.native import DTYPES
 
 

@@ -26,8 +26,6 @@ MAX_ZERO_POINT = 2**22 - 256
 
 
 class QuantizedKernels(Protocol):
-    """It may also have `bind`, as `FusedAdderConvKernels` may."""
-
     def forward(
         self,
         input: Tensor,

@@ -1,4 +1,4 @@
-"""Which of torch's modules the Ghost operator may stand in for, and when.
+"""Which of torch's modules our operators may stand in for, and when.
 
 Types must match exactly, since a subclass (a parametrized module is one) may compute something else. A module
 with hooks (a pruned one has them) expects to be called, so it is.
@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
-from adderops import backends
+from adderops import backends, torch_private
 from adderops.backends.ghost_interface import KERNEL_SIZES, STRIDES
+from adderops.backends.interface import PRECISION
 from adderops.ops.dispatch import is_plain as is_plain_call
-from adderops.ops.dispatch import operators_allowed
-from adderops.ops.ghost_call import PRECISION
+from adderops.ops.dispatch import is_tracing_for_export
 
 _ACTIVATIONS = {
     nn.Identity: "identity",
@@ -32,7 +31,12 @@ _NARROW_WEIGHTS = 1 << 18
 
 
 def takes(input: Any) -> bool:
-    return isinstance(input, Tensor) and input.dim() == 4 and input.dtype in PRECISION and operators_allowed()
+    return (
+        isinstance(input, Tensor)
+        and input.dim() == 4
+        and input.dtype in PRECISION
+        and not is_tracing_for_export()
+    )
 
 
 def is_cpu_inference(input: Any) -> bool:
@@ -48,17 +52,7 @@ def is_cpu_inference(input: Any) -> bool:
 
 
 def is_unobserved(module: nn.Module) -> bool:
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return not (torch_private.has_hooks(module) or "forward" in module.__dict__)
 
 
 def standard_type(kind: type) -> type:

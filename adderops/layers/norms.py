@@ -1,7 +1,7 @@
 """BatchNorm whose batch statistics stay accurate far from zero.
 
 Raw adder outputs lie hundreds of deviations from zero. On the CPU, torch sums channels-last and (N, C) input
-in plain float32, so its error grows with the batch. The Ghost operator's does not, so it runs
+in plain float32, so its error grows with the batch. Our batch norm operator's does not, so it runs
 these norms wherever they measure a batch. With running statistics they are torch's own.
 
 An `AdderOutput` sends torch's norms to the same operator. These need no such input, and can merge with the
@@ -11,7 +11,6 @@ activation after them.
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from adderops.layers import fusible, stages
 from adderops.layers.adder import AdderLayer
@@ -19,7 +18,11 @@ from adderops.ops.adder_output import for_our_norm
 from adderops.ops.norms import as_maps
 
 
-class _Stable(_BatchNorm):
+class _Stable(nn.Module):
+    """Comes before one of torch's batch norms among a class's bases."""
+
+    _check_input_dim: Any
+
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record(input)
@@ -30,7 +33,7 @@ class _Stable(_BatchNorm):
         maps = own if own.dim() == 4 else as_maps(input)
         if not fusible.takes(maps):
             return super().forward(input.contiguous())  # which torch sums in float64
-        output = stages.fused(maps, self, None, None, "identity", maps.shape[1], None)
+        output = stages.fused_norm(maps, self)
         return output if own.dim() == 4 else output.squeeze((2, 3) if own.dim() == 2 else 2)
 
     def _record(self, input: fx.Proxy) -> Any:

@@ -1,24 +1,21 @@
-"""Runs of modules, as one Ghost operator where it can stand in for them and one by one where it cannot."""
+"""Runs of modules, as one batch norm or Ghost operator where that can stand in, and one by one elsewhere."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from adderops import backends
+from adderops.backends.batch_norm_interface import Norm
+from adderops.backends.interface import PRECISION
 from adderops.layers import fusible
-from adderops.ops import adder_output, following
-from adderops.ops.bilinear import DTYPES
-from adderops.ops.ghost import call_ghost
-from adderops.ops.ghost_call import NO_NORM, PRECISION, convolved_dtype
-from adderops.ops.ghost_module import call_module
+from adderops.ops import adder_output, batch_norm, ghost, ghost_call, ghost_module
 from adderops.ops.offsets import Offsets
-from adderops.ops.pointwise import channel_scale, covers, gated, pointwise
-from adderops.ops.running_statistics import Tracked
+from adderops.ops.pointwise import DTYPES, channel_scale, covers, gated, pointwise
+from adderops.ops.running_statistics import Tracked, run_and_update
 
-_AFFINE = ("weight", "bias")
-_STATE = (*_AFFINE, "running_mean", "running_var")
+_BATCH_NORMS = nn.BatchNorm2d, nn.BatchNorm1d
+_NO_NORM = Norm()
 # Our products are float32. With more input channels, a processor's 16-bit instructions save more than fusing.
 _AUTOCAST_DEPTH = 256
 
@@ -82,7 +79,7 @@ def norm_act(
 ) -> Tensor:
     activation = fusible.activation_name(act)
     if activation and fusible.is_norm(norm) and fusible.takes(own := adder_output.for_our_norm(input)):
-        return fused(own, norm, None, None, activation, own.shape[1], residual)
+        return fused_norm(own, norm, activation, residual)
     return add(norm(input) if act is None else act(norm(input)), residual)
 
 
@@ -103,6 +100,18 @@ def conv_norms(input: Tensor, sequence: nn.Module, pairs: int) -> Tensor:
     return input
 
 
+def fused_norm(
+    input: Tensor, norm: nn.Module, activation: str = "identity", residual: Tensor | None = None
+) -> Tensor:
+    """The batch norm operator, on a module that `fusible` accepts."""
+    tracked = _tracked(norm, adder_output.offsets_of(input))
+    input, residual = adder_output.plain(input), adder_output.plain(residual)
+    inside = residual is not None and (residual.dtype, residual.shape) == (input.dtype, input.shape)
+    state = _norm_state(norm, PRECISION[input.dtype])
+    output = batch_norm.call(input, state, tracked, activation, residual if inside else None)
+    return output if inside else add(output, residual)
+
+
 def fused(
     input: Tensor,
     first: nn.Module | None,
@@ -114,37 +123,27 @@ def fused(
     *,
     primary: Tensor | None = None,
 ) -> Tensor:
-    """The operator on modules that `fusible` accepts. Without `first` it takes the depthwise form.
+    """The Ghost operator on modules that `fusible` accepts. Without `first` it takes the depthwise form.
 
     `primary` is the weight of a convolution that comes before, if it `joins_operator`.
     """
     offsets = adder_output.offsets_of(input) if primary is None else None
     input, residual = adder_output.plain(input), adder_output.plain(residual)
     dtype = PRECISION[input.dtype]
-    weight, stride = (None, 1) if conv is None else (_attribute(conv, "weight", dtype), conv.stride[0])
+    one, two = _norm_state(first, dtype), _norm_state(second, dtype)
     inside = residual is not None and (residual.dtype, residual.shape) == (
-        input.dtype if primary is None else convolved_dtype(input),
+        input.dtype if primary is None else ghost_module.convolved_dtype(input),
         (input.shape[0], channels, *input.shape[2:]),
     )
-    arguments = (
-        input,
-        weight,
-        residual if inside else None,
-        *_norm_arguments(first, dtype),
-        *_norm_arguments(second, dtype),
-        channels,
-        stride,
-        first is not None,
-        activation,
-        backends.chosen(),
-    )
+    vectors = one.weight, one.bias, one.mean, one.var, two.weight, two.bias, two.mean, two.var
+    tensors = input, _attribute(conv, "weight", dtype), residual if inside else None, *vectors
+    form = channels, conv.stride[0], first is not None, activation
+    options = ghost_call.Options(one.eps, one.batch, two.eps, two.batch, *form, backends.chosen())
     tracked = _tracked(first, offsets), _tracked(second, None)
     if primary is None:
-        output = call_ghost(*arguments, tracked=tracked)[0]
-        if offsets:
-            following.settle()
+        output = run_and_update(ghost.forward, tensors, options, tracked)
     else:
-        output = call_module(primary, *arguments, tracked=tracked)[0]
+        output = ghost_module.call(primary, tensors, options, tracked)
     return output if inside else add(output, residual)
 
 
@@ -157,17 +156,18 @@ def _attribute(module: nn.Module, name: str, dtype: torch.dtype | None = None) -
     return tensor.to(dtype) if dtype and tensor is not None and tensor.dtype.itemsize == 2 else tensor
 
 
-def _norm_arguments(norm: Any, dtype: torch.dtype) -> tuple[Any, ...]:
-    if not isinstance(norm, _BatchNorm):
-        return NO_NORM
-    tensors = [_attribute(norm, name, dtype) for name in (_AFFINE if norm.training else _STATE)]
+def _norm_state(norm: Any, dtype: torch.dtype) -> Norm:
+    if not isinstance(norm, _BATCH_NORMS):
+        return _NO_NORM
+    weight, bias = _attribute(norm, "weight", dtype), _attribute(norm, "bias", dtype)
     if norm.training:
-        return *tensors, None, None, norm.eps, True
-    return *tensors, norm.eps, tensors[2] is None
+        return Norm(weight, bias, None, None, norm.eps, True)
+    mean, var = _attribute(norm, "running_mean", dtype), _attribute(norm, "running_var", dtype)
+    return Norm(weight, bias, mean, var, norm.eps, mean is None)
 
 
 def _tracked(norm: Any, offsets: Offsets | None) -> Tracked | None:
-    if not (isinstance(norm, _BatchNorm) and norm.training and norm.track_running_stats):
+    if not (isinstance(norm, _BATCH_NORMS) and norm.training and norm.track_running_stats):
         return None
     mean = _attribute(norm, "running_mean")
     if mean is None:

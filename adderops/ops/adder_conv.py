@@ -4,53 +4,54 @@ Padding is (top, left, bottom, right). `backend` is the name that the user chose
 argument so that it reaches a backward pass that runs later, on another thread or in a compiled graph.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from adderops import backends
-from adderops.backends.interface import AdderConvKernels, ConvGeometry, Launch
+from adderops.backends.interface import ConvGeometry
 from adderops.backends.reference.adder_terms import INPUT, WEIGHT
 from adderops.ops import adder_derivatives, adder_portable, layout
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
-from adderops.ops.conv_shapes import GEOMETRY, flops, output_shape
-from adderops.ops.dispatch import Operator, is_plain
+from adderops.ops.conv_shapes import GEOMETRY, flops, geometry_of, output_shape
+from adderops.ops.dispatch import is_plain
+from adderops.ops.prepared import Implementation, Launch, Tensors
+from adderops.ops.registration import Gradients, Operator
 
 HALF = (torch.float16, torch.bfloat16)
-GRADIENTS = "input_grad", "weight_grad"  # the kernels' names
 
 
-class Plan(NamedTuple):
-    geometry: ConvGeometry
-    shape: tuple[int, ...]  # of the output
-    strides: tuple[int, ...]
+class Options(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    sign_input_grad: bool
+    sign_weight_grad: bool
+    backend: str | None
 
 
-# A shape, strides, a dtype and a device: all that the checks read, in a form that can be hashed.
-Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
+class GradientOptions(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    sign: bool
+    backend: str | None
 
 
-def describe(tensor: Tensor) -> Description:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def _output_format(input: Description, weight: Description) -> torch.memory_format:
+def output_format(input: Tensor, weight: Tensor) -> torch.memory_format:
     """As in torch, the output is channels-last if either operand is."""
-    either = layout.is_channels_last(*input[:2]) or layout.is_channels_last(*weight[:2])
-    return torch.channels_last if either else torch.contiguous_format
+    own = layout.memory_format(input)
+    return own if own == torch.channels_last else layout.memory_format(weight)
 
 
-def plan_call(
-    input: Description, weight: Description, name: str, other: Description | None, options: Sequence[Any]
-) -> Plan:
-    """Checks a call, whose third tensor is a "bias" or a "gradient"."""
-    geometry = ConvGeometry(*options[:4])
-    shape = _, channels, height, width = output_shape(input[0], weight[0], geometry)
-    dtype, device = weight[2:]
+def check(input: Tensor, weight: Tensor, options: Any) -> tuple[int, ...]:
+    """Checks the two operands, and returns the output's shape."""
+    shape, dtype = output_shape(input.shape, weight.shape, geometry_of(options)), weight.dtype
     if dtype in HALF:
         raise RuntimeError(
             f"adder weights cannot be {dtype}: raw adder outputs lie far from zero and vary little, "
@@ -60,193 +61,134 @@ def plan_call(
         )
     if dtype not in (torch.float32, torch.float64):
         raise RuntimeError(f"adder weights must be float32 or float64, got {dtype}")
-    if input[2] != dtype and not (input[2] in HALF and dtype == torch.float32):
-        raise RuntimeError(f"the input is {input[2]} but the weight is {dtype}")
-    if input[3] != device:
-        raise RuntimeError(f"the input is on {input[3]} but the weight is on {device}")
-    if other is not None:
-        expected = shape[1:2] if name == "bias" else shape
-        if tuple(other[0]) != expected:
-            raise RuntimeError(f"expected a {name} of shape {expected}, got {tuple(other[0])}")
-        if other[2:] != (dtype, device):
-            raise RuntimeError(
-                f"the {name} is {other[2]} on {other[3]} but the weight is {dtype} on {device}"
-            )
-    if _output_format(input, weight) == torch.channels_last:
-        return Plan(geometry, shape, (height * width * channels, 1, width * channels, channels))
-    return Plan(geometry, shape, (channels * height * width, height * width, width, 1))
+    if input.dtype != dtype and not (input.dtype in HALF and dtype == torch.float32):
+        raise RuntimeError(f"the input is {input.dtype} but the weight is {dtype}")
+    if input.device != weight.device:
+        raise RuntimeError(f"the input is on {input.device} but the weight is on {weight.device}")
+    return shape
 
 
-@functools.lru_cache(maxsize=4096)  # sized to several large networks at several batch sizes
-def prepare(
-    kernel: str,
-    input: Description,
-    weight: Description,
-    operand: Any,
-    geometry: tuple[Any, ...],
-    sign: bool,
-    backend: str | None,
-) -> tuple[Plan, Launch]:
-    """Checks a call on dense tensors, and finds what runs it. The operand is a bias, a gradient or None."""
-    of_output = kernel in GRADIENTS
-    plan = plan_call(input, weight, "gradient" if of_output else "bias", operand, geometry)
-    if not plan.shape[0]:
-        return plan, _zero
-    kernels = backends.kernels(backends.select(backend, input[3], input[2]), "adder_conv")
-    layouts = input[:2], weight[:2], operand[:2] if of_output else plan[1:]
-    bound = hasattr(kernels, "bind") and kernels.bind(kernel, layouts, input[2], plan.geometry, sign)
-    return plan, bound or Unbound(kernels, kernel, plan.geometry, sign)
-
-
-def _zero(_input: Tensor, _weight: Tensor, _operand: Tensor | None, out: Tensor) -> None:
-    out.zero_()
-
-
-@dataclasses.dataclass(frozen=True)
-class Unbound:
-    """A launch that reads its tensors' shapes, which must therefore be 4-D."""
-
-    kernels: AdderConvKernels
-    kernel: str
-    geometry: ConvGeometry
-    sign: bool
-
-    def __call__(self, input: Tensor, weight: Tensor, operand: Tensor | None, out: Tensor) -> None:
-        kernels, kernel, geometry = self.kernels, self.kernel, self.geometry
-        if kernel == "forward":
-            kernels.forward(input, weight, operand, geometry, out)
-        elif kernel in GRADIENTS:
-            getattr(kernels, kernel)(operand, input, weight, geometry, self.sign, out)
-        elif hasattr(kernels, "distance"):
-            kernels.distance(input, weight, geometry, out)
-        else:
-            kernels.forward(input, weight, None, geometry, out)
-            out.abs_()  # negating could give -0.0
-
-
-def check(tensors: Sequence[Any], options: tuple[Any, ...]) -> Plan:
-    input, weight, bias = tensors
-    return plan_call(
-        describe(input), describe(weight), "bias", None if bias is None else describe(bias), options
-    )
-
-
-def _forward(kernel: str, tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
-    input, weight, bias = tensors
-    if tracing:  # symbolic sizes cannot be hashed
-        plan = check(tensors, options)
-        return weight.new_empty_strided(plan.shape, plan.strides)
-    input, weight, bias = (
-        layout.dense(input),
-        layout.dense(weight),
-        None if bias is None else bias.contiguous(),
-    )
-    described = describe(input), describe(weight), None if bias is None else describe(bias)
-    plan, launch = prepare(kernel, *described, options[:4], False, options[6] or backends.requested())
-    output = weight.new_empty_strided(plan.shape, plan.strides)
-    launch(input, weight, bias, output)
-    return output
-
-
-compute = functools.partial(_forward, "forward")
-
-
-def _gradient(side: int, tracing: bool, tensors: Sequence[Tensor], options: tuple[Any, ...]) -> Tensor:
-    grad, input, weight = map(layout.dense, tensors)
-    result = torch.empty_like(weight if side == WEIGHT else input)
-    if tracing:
-        plan_call(describe(input), describe(weight), "gradient", describe(grad), options)
-    else:
-        described, backend = (
-            (describe(input), describe(weight), describe(grad)),
-            options[5] or backends.requested(),
+def check_beside_weight(name: str, tensor: Tensor | None, shape: tuple[int, ...], weight: Tensor) -> None:
+    if tensor is not None and tuple(tensor.shape) != shape:
+        raise RuntimeError(f"expected a {name} of shape {shape}, got {tuple(tensor.shape)}")
+    if tensor is not None and (tensor.dtype, tensor.device) != (weight.dtype, weight.device):
+        raise RuntimeError(
+            f"the {name} is {tensor.dtype} on {tensor.device} "
+            f"but the weight is {weight.dtype} on {weight.device}"
         )
-        prepare(GRADIENTS[side], *described, options[:4], options[4], backend)[1](input, weight, grad, result)
-    return result
 
 
-def bias_grad(grad: Tensor) -> Tensor:
-    return grad.sum((0, 2, 3))
+def allocate(tensors: Tensors, options: Options) -> Tensors:
+    input, weight, bias = tensors
+    shape = check(input, weight, options)
+    check_beside_weight("bias", bias, shape[1:2], weight)
+    return (layout.new_maps(weight, shape, output_format(input, weight)),)
 
 
-def dense_gradient(grad: Tensor, saved: Sequence[Tensor]) -> Tensor:
-    """One copy serves both gradients. Under vmap a tensor's layout cannot be asked."""
-    if is_plain((grad,)) and not layout.is_dense(grad):
-        return grad.contiguous(memory_format=_output_format(*map(describe, saved)))
-    return grad
+def _allocate_distance(tensors: Tensors, options: Options) -> Tensors:
+    _, _, bias = tensors
+    if bias is not None:
+        raise RuntimeError("a distance takes no bias")
+    return allocate(tensors, options)
 
 
-def backward(
-    grad: Tensor, saved: Sequence[Tensor], options: tuple[Any, ...], needs: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    *geometry, sign_input_grad, sign_weight_grad, backend = options
-    grad = dense_gradient(grad, saved)
-    tensors = grad, *saved
+def _allocate_gradient(side: int, tensors: Tensors, options: GradientOptions) -> Tensors:
+    grad, input, weight = tensors
+    check_beside_weight("gradient", grad, check(input, weight, options), weight)
+    return (layout.empty_like_dense(weight if side == WEIGHT else input),)
+
+
+def _launch(kernel: str, input: Tensor, weight: Tensor, output: Tensor, options: Any, sign: bool) -> Launch:
+    """Takes the input, the weight, the bias or the output's gradient, and the tensor to fill."""
+    kernels = backends.kernels(backends.select(options.backend, input.device, input.dtype), "adder_conv")
+    layouts = tuple((each.shape, each.stride()) for each in (input, weight, output))
+    geometry = geometry_of(options)
+    bound = hasattr(kernels, "bind") and kernels.bind(kernel, layouts, input.dtype, geometry, sign)
+    return bound or functools.partial(_call_kernel, kernels, kernel, geometry, sign)
+
+
+def _call_kernel(kernels: Any, kernel: str, geometry: ConvGeometry, sign: bool, *tensors: Any) -> None:
+    input, weight, operand, out = tensors
+    if kernel == "forward":
+        kernels.forward(input, weight, operand, geometry, out)
+    elif kernel != "distance":
+        getattr(kernels, kernel)(operand, input, weight, geometry, sign, out)
+    elif hasattr(kernels, "distance"):
+        kernels.distance(input, weight, geometry, out)
+    else:
+        kernels.forward(input, weight, None, geometry, out)
+        out.abs_()  # negating could give -0.0
+
+
+def bind(tensors: Tensors, results: Tensors, options: Options, kernel: str = "forward") -> Launch:
+    (input, weight, _), (output,) = tensors, results
+    return _launch(kernel, input, weight, output, options, sign=False)
+
+
+def _bind_gradient(kernel: str, tensors: Tensors, _results: Tensors, options: GradientOptions) -> Launch:
+    grad, input, weight = tensors
+    launch = _launch(kernel, input, weight, grad, options, options.sign)
+    return lambda grad, input, weight, out: launch(input, weight, grad, out)
+
+
+def gradients(grad: Tensor, saved: Sequence[Tensor], options: Any, needs: Sequence[bool]) -> Gradients:
+    """Of the input, the weight and the bias, from the saved input and weight."""
+    call: Any = Operator.__call__
+    if is_plain((grad, *saved)):  # asked once for both gradients, which also share any copy
+        call = Operator.run
+        grad = grad if layout.is_dense(grad) else grad.contiguous(memory_format=output_format(*saved))
+    tensors, geometry = (grad, *saved), (options.stride, options.padding, options.dilation, options.groups)
     return (
-        input_grad(tensors, (*geometry, sign_input_grad, backend)) if needs[0] else None,
-        weight_grad(tensors, (*geometry, sign_weight_grad, backend)) if needs[1] else None,
-        bias_grad(grad) if needs[2] else None,
+        call(input_grad, tensors, (*geometry, options.sign_input_grad, options.backend))
+        if needs[0]
+        else None,
+        call(weight_grad, tensors, (*geometry, options.sign_weight_grad, options.backend))
+        if needs[1]
+        else None,
+        grad.sum((0, 2, 3)) if needs[2] else None,
     )
 
 
-def negated(
-    rule: Callable[..., tuple[Tensor | None, ...]], grad: Tensor, saved: Sequence[Tensor], *rest: Any
-) -> tuple[Tensor | None, ...]:
-    """The negatives of `rule(grad, saved, *rest)`. It is linear, so whichever side is smaller is negated."""
-    if is_plain((grad,)) and grad.numel() < saved[0].numel() + saved[1].numel():
-        return rule(-grad, saved, *rest)
-    return tuple(None if each is None else each.neg_() for each in rule(grad, saved, *rest))
+def _distance_gradients(
+    grad: Tensor, saved: Sequence[Tensor], options: Options, needs: Sequence[bool]
+) -> Gradients:
+    """The negatives of `gradients`. That is linear, so whichever side is smaller is negated."""
+    input, weight = saved
+    if is_plain((grad,)) and grad.numel() < input.numel() + weight.numel():
+        return gradients(-grad, saved, options, needs)
+    return [None if each is None else each.neg_() for each in gradients(grad, saved, options, needs)]
 
 
-def portable(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+def portable(tensors: Tensors, options: Options) -> Tensor:
     input, weight, bias = tensors
-    distance = adder_portable.distances(input, weight, ConvGeometry(*options[:4]))
+    distance = adder_portable.distances(input, weight, geometry_of(options))
     return -distance if bias is None else bias[:, None, None] - distance
 
 
-SIGNATURE = (
-    f"(Tensor input, Tensor weight, Tensor? bias, {GEOMETRY}, "
-    "bool sign_input_grad, bool sign_weight_grad, str? backend) -> Tensor"
-)
-
-forward: Operator = Operator(
-    f"adder_conv2d{SIGNATURE}",
-    compute=compute,
-    backward=backward,
-    saved=2,
-    tangent=adder_derivatives.output_tangent,
-    vmap=lambda *call: mapped(forward, (MAPS, PARAMETER, PARAMETER), MAPS, *call),
-    flops=lambda shapes, output: flops(output, shapes[1]),
-    portable=portable,
-)
-
-
-def _distance(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
-    if tensors[2] is not None:
-        raise RuntimeError("a distance takes no bias")
-    return _forward("distance", tracing, tensors, options)
-
-
-# The forward operator's negative, in the direct form. As an operator of its own it changes signs in place,
-# where `-output` would copy both the output and its gradient.
-distance: Operator = Operator(
-    f"window_distance{SIGNATURE}",
-    compute=_distance,
-    backward=functools.partial(negated, backward),
-    saved=2,
-    tangent=lambda *call: -adder_derivatives.output_tangent(*call),
-    vmap=lambda *call: mapped(distance, (MAPS, PARAMETER, PARAMETER), MAPS, *call),
-    flops=lambda shapes, output: flops(output, shapes[1]),
-    portable=lambda *call: portable(*call).abs(),
-)
-
-
-def _gradient_operator(name: str, side: int) -> Operator:
+def convolution_operator(name: str, implementation: Implementation, **rules: Any) -> Operator:
+    """An operator from an input, a weight and a bias to maps: the raw form, the centred one or a distance."""
     operator: Operator = Operator(
-        f"{name}(Tensor grad, Tensor input, Tensor weight, {GEOMETRY}, bool sign, str? backend) -> Tensor",
-        compute=functools.partial(_gradient, side),
+        f"{name}(Tensor input, Tensor weight, Tensor? bias, {GEOMETRY}, "
+        "bool sign_input_grad, bool sign_weight_grad, str? backend) -> Tensor",
+        implementation,
+        save=lambda tensors, *_: tensors[:2],
+        vmap=lambda *call: mapped(operator, (MAPS, PARAMETER, PARAMETER), MAPS, *call),
+        flops=lambda shapes, output: flops(output, shapes[1]),
+        **rules,
+    )
+    return operator
+
+
+def _gradient_operator(kernel: str, side: int) -> Operator:
+    operator: Operator = Operator(
+        f"adder_conv2d_{kernel}(Tensor grad, Tensor input, Tensor weight, {GEOMETRY}, "
+        "bool sign, str? backend) -> Tensor",
+        Implementation(
+            GradientOptions,
+            functools.partial(_allocate_gradient, side),
+            functools.partial(_bind_gradient, kernel),
+        ),
         backward=functools.partial(adder_derivatives.gradient_backward, side),
-        saved=3,
         tangent=functools.partial(adder_derivatives.gradient_tangent, side),
         vmap=lambda *call: mapped(operator, (MAPS, MAPS, PARAMETER), (MAPS, PARAMETER)[side], *call),
         flops=lambda shapes, _: flops(shapes[0], shapes[2]),
@@ -254,10 +196,21 @@ def _gradient_operator(name: str, side: int) -> Operator:
     return operator
 
 
-input_grad = _gradient_operator("adder_conv2d_input_grad", INPUT)
-weight_grad = _gradient_operator("adder_conv2d_weight_grad", WEIGHT)
-
-# As torch.ops has them, with flat arguments.
-adder_conv2d = forward.overload
-adder_conv2d_input_grad = input_grad.overload
-adder_conv2d_weight_grad = weight_grad.overload
+forward = convolution_operator(
+    "adder_conv2d",
+    Implementation(Options, allocate, bind),
+    backward=gradients,
+    tangent=adder_derivatives.output_tangent,
+    portable=portable,
+)
+# The forward operator's negative, in the direct form. As an operator of its own it changes signs in place,
+# where `-output` would copy both the output and its gradient.
+distance = convolution_operator(
+    "window_distance",
+    Implementation(Options, _allocate_distance, functools.partial(bind, kernel="distance")),
+    backward=_distance_gradients,
+    tangent=lambda *call: -adder_derivatives.output_tangent(*call),
+    portable=lambda *call: portable(*call).abs(),
+)
+input_grad = _gradient_operator("input_grad", INPUT)
+weight_grad = _gradient_operator("weight_grad", WEIGHT)

@@ -9,16 +9,16 @@ Forward mode is the transpose of the gradients, so `jacfwd` agrees with `jacrev`
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from adderops.backends.interface import ConvGeometry
 from adderops.backends.reference.adder_terms import INPUT, OUTPUT, WEIGHT, sum_terms
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
-from adderops.ops.conv_shapes import GEOMETRY, flops, output_shape
-from adderops.ops.dispatch import Operator
+from adderops.ops.conv_shapes import GEOMETRY, flops, geometry_of, output_shape
+from adderops.ops.prepared import Implementation, Launch, Tensors
+from adderops.ops.registration import Gradients, Operator
 
 # The slopes whose own derivatives are not zero.
 _CURVATURES = {"clamp": "inside", "identity": "one"}
@@ -27,11 +27,20 @@ _KINDS = MAPS, PARAMETER, MAPS  # of the input, the weight and the output
 Factors = Sequence[Tensor | None]
 
 
-def _sum(
-    onto: int, slope: str, operands: Sequence[Tensor], factors: Factors, options: Sequence[Any]
-) -> Tensor:
+class Options(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    onto: int  # the side that gathers the terms: INPUT, WEIGHT or OUTPUT
+    slope: str
+
+
+def _sum(onto: int, slope: str, operands: Sequence[Tensor], factors: Factors, options: Any) -> Tensor:
     """A factor on the side that gathers the terms can wait until they are summed."""
-    total = _terms((*operands[:2], *_replaced(factors, onto, None)), (*options[:4], onto, slope))
+    total = _terms(
+        (*operands[:2], *_replaced(factors, onto, None)), Options(*geometry_of(options), onto, slope)
+    )
     factor = factors[onto]
     return total if factor is None else total * factor
 
@@ -40,19 +49,22 @@ def _replaced(factors: Factors, side: int, factor: Tensor | None) -> Factors:
     return *factors[:side], factor, *factors[side + 1 :]
 
 
-def _compute(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
-    (input, weight, *factors), geometry, (onto, slope) = tensors, ConvGeometry(*options[:4]), options[4:]
-    shape = output_shape(input.shape, weight.shape, geometry)
-    total = weight.new_empty(shape) if onto == OUTPUT else torch.empty_like(tensors[onto])
-    if not tracing:
-        sum_terms(onto, slope, input, weight, factors, geometry, total)
-    return total
+def _allocate(tensors: Tensors, options: Options) -> Tensors:
+    input, weight, *_ = tensors
+    shape = output_shape(input.shape, weight.shape, geometry_of(options))
+    return (weight.new_empty(shape) if options.onto == OUTPUT else torch.empty_like(tensors[options.onto]),)
 
 
-def _backward(
-    upstream: Tensor, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    onto, slope = options[4:]
+def _bind(_tensors: Tensors, _results: Tensors, options: Options) -> Launch:
+    def launch(input: Tensor, weight: Tensor, *rest: Any) -> None:
+        *factors, out = rest
+        sum_terms(options.onto, options.slope, input, weight, factors, geometry_of(options), out)
+
+    return launch
+
+
+def _backward(upstream: Tensor, saved: Tensors, options: Options, needs: Sequence[bool]) -> Gradients:
+    onto, slope = options.onto, options.slope
     factors, curvature = _replaced(saved[2:], onto, upstream), _CURVATURES.get(slope)
 
     def of_operand(side: int) -> Tensor:
@@ -70,8 +82,8 @@ def _backward(
     )
 
 
-def _tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: Sequence[Any]) -> Tensor:
-    (onto, slope), factors = options[4:], tensors[2:]
+def _tangent(tensors: Tensors, tangents: Tensors, options: Options) -> Tensor:
+    onto, slope, factors = options.onto, options.slope, tensors[2:]
     parts = [
         _sum(onto, slope, tensors, _replaced(factors, side, tangent), options)
         for side, tangent in enumerate(tangents[2:])
@@ -82,23 +94,18 @@ def _tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: Sequence[
             change = tangents[side] if side == INPUT else -tangents[side]
             change = change if factors[side] is None else change * factors[side]
             parts.append(_sum(onto, _CURVATURES[slope], tensors, _replaced(factors, side, change), options))
-    return (
-        functools.reduce(torch.add, parts)
-        if parts
-        else torch.zeros_like(_compute(True, tensors, (*options,)))
-    )
+    return functools.reduce(torch.add, parts) if parts else torch.zeros_like(_allocate(tensors, options)[0])
 
 
-def _vmap(size: int, dims: Sequence[int | None], tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
-    return mapped(_terms, (*_KINDS[:2], *_KINDS), _KINDS[options[4]], size, dims, tensors, options)
+def _vmap(size: int, dims: Sequence[int | None], tensors: Tensors, options: Options) -> Tensor:
+    return mapped(_terms, (*_KINDS[:2], *_KINDS), _KINDS[options.onto], size, dims, tensors, options)
 
 
 _terms: Operator = Operator(
     "adder_terms(Tensor input, Tensor weight, Tensor? by_input, Tensor? by_weight, Tensor? by_output, "
     f"{GEOMETRY}, int onto, str slope) -> Tensor",
-    compute=_compute,
+    Implementation(Options, _allocate, _bind, arrange=lambda tensors, _: tensors),
     backward=_backward,
-    saved=5,
     tangent=_tangent,
     vmap=_vmap,
     flops=lambda shapes, result: flops(shapes[4] or result, shapes[1]),
@@ -110,37 +117,37 @@ def _slope(side: int, sign: bool) -> str:
     return "sign" if sign else "clamp" if side == INPUT else "identity"
 
 
-def output_tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: Sequence[Any]) -> Tensor:
+def output_tangent(tensors: Tensors, tangents: Tensors, options: Any) -> Tensor:
     parts = []
-    for side in (INPUT, WEIGHT):
+    for side, sign in ((INPUT, options.sign_input_grad), (WEIGHT, options.sign_weight_grad)):
         if tangents[side] is not None:
             factors = _replaced((None,) * 3, side, -tangents[side] if side == INPUT else tangents[side])
-            parts.append(_sum(OUTPUT, _slope(side, options[4 + side]), tensors, factors, options))
+            parts.append(_sum(OUTPUT, _slope(side, sign), tensors, factors, options))
     if tangents[2] is not None:
-        shape = output_shape(tensors[0].shape, tensors[1].shape, ConvGeometry(*options[:4]))
+        shape = output_shape(tensors[0].shape, tensors[1].shape, geometry_of(options))
         parts.append(tangents[2][:, None, None].expand(shape))
     return functools.reduce(torch.add, parts)
 
 
 def gradient_backward(
-    side: int, upstream: Tensor, saved: Sequence[Tensor], options: Sequence[Any], needs: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
+    side: int, upstream: Tensor, saved: Sequence[Tensor], options: Any, needs: Sequence[bool]
+) -> Gradients:
     """Of the operator that takes `(grad, input, weight)` to the gradient of the input or the weight."""
     grads = _backward(
         -upstream if side == INPUT else upstream,
         (*saved[1:], None, None, saved[0]),
-        (*options[:4], side, _slope(side, options[4])),
+        Options(*geometry_of(options), side, _slope(side, options.sign)),
         (*needs[1:], False, False, needs[0]),
     )
     return grads[4], *grads[:2]
 
 
 def gradient_tangent(
-    side: int, tensors: Sequence[Tensor], tangents: Sequence[Tensor | None], options: Sequence[Any]
+    side: int, tensors: Sequence[Tensor], tangents: Sequence[Tensor | None], options: Any
 ) -> Tensor:
     total = _tangent(
         (*tensors[1:], None, None, tensors[0]),
         (*tangents[1:], None, None, tangents[0]),
-        (*options[:4], side, _slope(side, options[4])),
+        Options(*geometry_of(options), side, _slope(side, options.sign)),
     )
     return -total if side == INPUT else total

@@ -19,9 +19,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, has_torch_function
 
 from adderops.ops import following, norms, offset_rules
-from adderops.ops.dispatch import is_exporting, is_exporting_onnx
+from adderops.ops.dispatch import is_exporting, is_exporting_onnx, uncompiled
 from adderops.ops.offset_rules import RULES
 from adderops.ops.offsets import ABSENT, WHOLE, Offsets, Term, bundled
+from adderops.ops.registration import define
 
 # An older Dynamo drops a tensor hook on an alias. Torch's version string compares as a version.
 _LOSES_HOOKS = bool(torch.__version__ < "2.14")
@@ -143,7 +144,7 @@ def _hook_in_graph(tensor: Any, hook: Callable[..., Any]) -> Any:
     return _hook_after_a_break(tensor, hook) if source is None else source.register_hook(hook)
 
 
-@torch._disable_dynamo
+@uncompiled
 def _hook_after_a_break(tensor: Tensor, hook: Callable[..., Any]) -> Any:
     return tensor.register_hook(hook)
 
@@ -294,7 +295,7 @@ def _adopted(tensor: Any, offsets: Offsets) -> Tensor:
     offsets = offsets if offsets and tensor.requires_grad else ()  # for a step that may follow
     if type(tensor) is Tensor and not is_dynamo_compiling():
         # A view would make autograd copy for each later in-place operation.
-        tensor.__class__, tensor._adder_offsets = AdderOutput, offsets
+        tensor.__class__, tensor._adder_offsets = AdderOutput, offsets  # type: ignore[attr-defined]
         _graph_inputs.clear()
         return tensor
     if type(tensor) is Tensor:
@@ -351,7 +352,6 @@ def _wrap_at_run_time(output: Tensor, weight: Tensor | None, centred: bool) -> T
 
 
 # An exported program records only operators, so one of them makes the subclass as the program runs.
-_library = torch.library.Library("adderops", "FRAGMENT")
-_library.define("adder_output(Tensor(a) output, Tensor? weight, bool centred) -> Tensor(a)")
-_library.impl("adder_output", _wrap_at_run_time, "CompositeImplicitAutograd")
-_wrap_in_graph: Callable[..., Tensor] = torch.ops.adderops.adder_output.default
+_wrap_in_graph: Callable[..., Tensor] = define(
+    "adder_output(Tensor(a) output, Tensor? weight, bool centred) -> Tensor(a)", _wrap_at_run_time
+)

@@ -4,6 +4,11 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from adderops.backends.ghost_interface import ACTIVATIONS
+
 Size = int | Sequence[int]
 
 
@@ -54,3 +59,19 @@ def sign_gradients(input_grad: str, weight_grad: str) -> tuple[bool, bool]:
     if weight_grad not in ("full", "sign"):
         raise ValueError(f"weight_grad must be 'full' or 'sign', got {weight_grad!r}")
     return input_grad == "sign", weight_grad == "sign"
+
+
+def check_activation(name: str) -> None:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {name!r}")
+
+
+def check_tensor(
+    name: str, tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> None:
+    """An absent tensor passes."""
+    if tensor is not None and (tensor.shape != shape or tensor.dtype != dtype or tensor.device != device):
+        raise RuntimeError(
+            f"expected a {name} of shape {tuple(shape)} and {dtype} on {device}, "
+            f"got {tuple(tensor.shape)} and {tensor.dtype} on {tensor.device}"
+        )

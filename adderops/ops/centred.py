@@ -4,19 +4,15 @@ The offset `sum(abs(w))` joins the bias. `abs(w)` has the slope that the weight'
 so the full gradient is `sum(g * (x - w)) + sum(g * w) = sum(g * x)`: the raw one at a weight of zero.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from adderops.ops import adder_conv, adder_derivatives
-from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
-from adderops.ops.conv_shapes import flops
-from adderops.ops.dispatch import Operator
-
-Gradients = tuple[Tensor | None, ...]  # of the input, the weight and the bias
+from adderops.ops.adder_conv import Options
+from adderops.ops.prepared import Implementation, Launch, Tensors
+from adderops.ops.registration import Gradients
 
 
 def with_offset(bias: Tensor | None, weight: Tensor) -> Tensor:
@@ -31,59 +27,43 @@ def offset_gradient(weight: Tensor, sign: bool) -> Tensor:
     return integral - integral.detach()
 
 
-def gradients(
-    raw: Callable[..., Any], sign: bool, grad: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
-) -> Gradients:
-    """From the raw form's rule, `raw(grad, saved, needs=...)`. `sign` is the weight gradient's mode."""
-    input, weight = saved
-    if not needs[1]:
-        return raw(grad, saved, needs=needs)
-    if sign:
-        of_input, of_weight, of_bias = raw(grad, saved, needs=(needs[0], True, True))
-        of_offset = weight.sign() * of_bias.view(-1, *[1] * (weight.dim() - 1))
-        return of_input, of_weight + of_offset, of_bias if needs[2] else None
-    of_input, _, of_bias = raw(grad, saved, needs=(needs[0], False, needs[2]))
-    return of_input, raw(grad, (input, torch.zeros_like(weight)), needs=(False, True, False))[1], of_bias
+def _bind(tensors: Tensors, results: Tensors, options: Options) -> Launch:
+    raw = adder_conv.bind(tensors, results, options)
+    return lambda input, weight, bias, out: raw(input, weight, with_offset(bias, weight), out)
 
 
-def _has_sign_weight_grad(options: tuple[Any, ...]) -> bool:
-    *_, sign_weight_grad, _backend = options
-    return sign_weight_grad
+def _gradients(grad: Tensor, saved: Sequence[Tensor], options: Options, needs: Sequence[bool]) -> Gradients:
+    (input, weight), (needs_input, needs_weight, needs_bias) = saved, needs
+    if not needs_weight:
+        return adder_conv.gradients(grad, saved, options, needs)
+    if options.sign_weight_grad:
+        of_input, of_weight, of_bias = adder_conv.gradients(grad, saved, options, (needs_input, True, True))
+        of_offset = weight.sign() * of_bias[:, None, None, None]
+        return of_input, of_weight + of_offset, of_bias if needs_bias else None
+    of_input, _, of_bias = adder_conv.gradients(grad, saved, options, (needs_input, False, needs_bias))
+    at_zero = input, torch.zeros_like(weight)
+    _, of_weight, _ = adder_conv.gradients(grad, at_zero, options, (False, True, False))
+    return of_input, of_weight, of_bias
 
 
-def _compute(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
-    input, weight, bias = tensors
-    # Checked first, since adding the offset would broadcast or promote a wrong bias.
-    adder_conv.check(tensors, options)
-    return adder_conv.compute(tracing, (input, weight, with_offset(bias, weight)), options)
-
-
-def _backward(
-    grad: Tensor, saved: Sequence[Tensor], options: tuple[Any, ...], needs: Sequence[bool]
-) -> Gradients:
-    raw = functools.partial(adder_conv.backward, options=options)
-    return gradients(
-        raw, _has_sign_weight_grad(options), adder_conv.dense_gradient(grad, saved), saved, needs
-    )
-
-
-def _tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+def _tangent(tensors: Tensors, tangents: Tensors, options: Options) -> Tensor:
+    (_, weight, _), (_, of_weight, _) = tensors, tangents
     tangent = adder_derivatives.output_tangent(tensors, tangents, options)
-    if tangents[1] is None:
+    if of_weight is None:
         return tangent
-    slope = tensors[1].sign() if _has_sign_weight_grad(options) else tensors[1]
-    return tangent + (slope * tangents[1]).sum((1, 2, 3))[:, None, None]
+    slope = weight.sign() if options.sign_weight_grad else weight
+    return tangent + (slope * of_weight).sum((1, 2, 3))[:, None, None]
 
 
-forward: Operator = Operator(
-    f"centred_adder_conv2d{adder_conv.SIGNATURE}",
-    compute=_compute,
-    backward=_backward,
-    saved=2,
+def _portable(tensors: Tensors, options: Options) -> Tensor:
+    input, weight, bias = tensors
+    return adder_conv.portable((input, weight, with_offset(bias, weight)), options)
+
+
+forward = adder_conv.convolution_operator(
+    "centred_adder_conv2d",
+    Implementation(Options, adder_conv.allocate, _bind),
+    backward=_gradients,
     tangent=_tangent,
-    vmap=lambda *call: mapped(forward, (MAPS, PARAMETER, PARAMETER), MAPS, *call),
-    flops=lambda shapes, output: flops(output, shapes[1]),
-    portable=lambda tensors, options: adder_conv.portable(
-        (*tensors[:2], with_offset(tensors[2], tensors[1])), options
-    ),
+    portable=_portable,
 )

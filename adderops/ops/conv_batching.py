@@ -18,9 +18,9 @@ def mapped(
     size: int,
     dims: Sequence[int | None],
     tensors: Sequence[Tensor | None],
-    options: tuple[Any, ...],
+    options: Any,
 ) -> Tensor:
-    """The result with the mapped dimension first. `options` begin with the fields of a ConvGeometry."""
+    """The result with the mapped dimension first. `options` is a named tuple with `groups`."""
 
     def joined(tensor: Tensor | None, dim: int | None, onto: int) -> Tensor | None:
         if tensor is None:
@@ -33,6 +33,6 @@ def mapped(
         together = [joined(tensor, dim, 0) if kind == MAPS else tensor for tensor, dim, kind in operands]
         result, onto = operator(tuple(together), options), 0
     else:
-        grouped = (*options[:3], options[3] * size, *options[4:])
+        grouped = options._replace(groups=options.groups * size)
         result, onto = operator(tuple(joined(*operand) for operand in operands), grouped), result_kind
     return result.unflatten(onto, (size, result.shape[onto] // max(size, 1))).movedim(onto, 0)

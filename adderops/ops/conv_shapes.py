@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import SymInt
 
@@ -12,6 +13,10 @@ MAX_GEOMETRY = 2**31 - 1
 
 # In an operator's schema. The groups are symbolic, since a batched distance has one for each entry.
 GEOMETRY = "int[2] stride, int[4] padding, int[2] dilation, SymInt groups"
+
+
+def geometry_of(options: Any) -> ConvGeometry:
+    return ConvGeometry(options.stride, options.padding, options.dilation, options.groups)
 
 
 def check_geometry(geometry: ConvGeometry, axes: int = 2) -> None:

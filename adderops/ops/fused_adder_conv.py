@@ -2,51 +2,56 @@
 
     out = activation((bias - sum(abs(x - w))) * scale + shift + residual)
 
-The result has the input's dtype. Derivatives recompute it from the plain operator, whose options come before
-the activation's name.
+The result has the input's dtype. Derivatives recompute it from the plain operator.
 """
 
 import functools
 import importlib.util
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from adderops import backends
 from adderops.backends.fused_composition import FusedComposition
-from adderops.backends.ghost_interface import ACTIVATIONS
 from adderops.backends.interface import FusedAdderConvKernels
-from adderops.backends.reference.ghost import ACTIVATE, CHAIN
-from adderops.ops import adder_conv, adder_derivatives
-from adderops.ops.adder_conv import Plan, describe
+from adderops.backends.reference.batch_norm import ACTIVATE, CHAIN
+from adderops.ops import adder_conv, adder_derivatives, fused_calls, layout
+from adderops.ops.arguments import check_activation, check_tensor
 from adderops.ops.conv_batching import MAPS, PARAMETER, mapped
-from adderops.ops.dispatch import Operator
-from adderops.ops.fused_calls import Repeat, runner
+from adderops.ops.conv_shapes import flops, geometry_of
+from adderops.ops.prepared import Implementation, Launch, Tensors, all_dense
+from adderops.ops.registration import Gradients, Operator
 
 _PIXELS = (0, 2, 3)
 
 
-def _plan(described: Sequence[Any], options: tuple[Any, ...]) -> Plan:
-    input, weight, bias, scale, shift, residual = described
-    if options[7] not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {options[7]!r}")
-    plan = adder_conv.plan_call(input, weight, "bias", bias, options[:7])
-    for name, found, shape, like in (
-        ("scale", scale, plan.shape[1:2], weight),
-        ("shift", shift, plan.shape[1:2], weight),
-        ("residual", residual, plan.shape, input),
-    ):
-        if found is not None and (tuple(found[0]) != shape or found[2:] != like[2:]):
-            raise RuntimeError(
-                f"expected a {name} of shape {shape} and {like[2]} on {like[3]}, "
-                f"got {tuple(found[0])} and {found[2]} on {found[3]}"
-            )
-    return plan
+class Options(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    sign_input_grad: bool
+    sign_weight_grad: bool
+    backend: str | None
+    activation: str
 
 
-_cached_plan = functools.lru_cache(maxsize=4096)(_plan)
+def _allocate(tensors: Tensors, options: Options) -> Tensors:
+    input, weight, bias, scale, shift, residual = tensors
+    check_activation(options.activation)
+    shape = adder_conv.check(input, weight, options)
+    for name, tensor in (("bias", bias), ("scale", scale), ("shift", shift)):
+        check_tensor(name, tensor, shape[1:2], weight.dtype, weight.device)
+    check_tensor("residual", residual, shape, input.dtype, input.device)
+    return (layout.new_maps(input, shape, adder_conv.output_format(input, weight)),)
+
+
+def arrange(tensors: Tensors, results: Tensors) -> Tensors:
+    """For operands that end with a residual."""
+    (*operands, residual), (output,) = tensors, results
+    return *all_dense(operands, results), layout.with_strides_of(residual, output)
 
 
 @functools.cache
@@ -56,59 +61,49 @@ def _kernels(name: str) -> FusedAdderConvKernels:
     return FusedComposition(backends.kernels(name, "adder_conv"))
 
 
-def _prepare(tracing: bool, tensors: Sequence[Any], options: tuple[Any, ...]) -> Repeat:
-    """Checks a call, and returns what runs it on any input and residual of the same description."""
-    input, weight, bias, scale, shift, residual = tensors
-    described, added = describe(input), None if residual is None else describe(residual)
-    plan = (_plan if tracing else _cached_plan)(
-        (described, describe(weight), describe(bias), describe(scale), describe(shift), added), options
-    )
-    if tracing or not plan.shape[0]:
-        return lambda input, _: input.new_empty_strided(plan.shape, plan.strides)
-    kernels = _kernels(backends.select(options[6], input.device, input.dtype))
-    return runner(kernels, kernels.forward, tensors, options[7], plan, input.dtype)
+def _bind(tensors: Tensors, _results: Tensors, options: Options) -> Launch:
+    kernels = _kernels(backends.select(options.backend, tensors[0].device, tensors[0].dtype))
+    geometry = geometry_of(options)
+
+    def launch(*tensors: Any) -> None:
+        input, weight, bias, scale, shift, residual, out = tensors
+        kernels.forward(input, weight, bias, scale, shift, residual, options.activation, geometry, out)
+
+    return launch
 
 
-def repeater(tensors: Sequence[Any], options: tuple[Any, ...]) -> Repeat:
-    """`forward` without its checks, for plain tensors that need no gradient.
-
-    It keeps the present storage of the weight, bias, scale and shift, and sees what is written there.
-    """
-    input, *constants, residual = tensors
-    return _prepare(False, (input, *map(Tensor.detach, constants), residual), options)
-
-
-def _stages(tensors: Sequence[Any], options: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+def _stages(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     """The values before the scale and before the activation, in the weight's dtype."""
-    scale, shift, residual = tensors[3:]
-    centred = adder_conv.forward(tuple(tensors[:3]), options[:7])
+    input, weight, bias, scale, shift, residual = tensors
+    unfused = *geometry_of(options), options.sign_input_grad, options.sign_weight_grad, options.backend
+    centred = adder_conv.forward((input, weight, bias), unfused)
     normed = centred * scale[:, None, None] + shift[:, None, None]
     return centred, normed if residual is None else normed + residual
 
 
-def _composed(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
-    return ACTIVATE[options[7]](_stages(tensors, options)[1]).to(tensors[0].dtype)
+def _composed(tensors: Tensors, options: Options) -> Tensor:
+    return ACTIVATE[options.activation](_stages(tensors, options)[1]).to(tensors[0].dtype)
 
 
-def _backward(
-    grad: Tensor, saved: Sequence[Tensor], options: tuple[Any, ...], needs: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
+def _backward(grad: Tensor, saved: Sequence[Tensor], options: Options, needs: Sequence[bool]) -> Gradients:
+    input, weight, _, scale, _, _ = saved
+    *_, needs_scale, needs_shift, needs_residual = needs
     centred, total = _stages(saved, options)
-    grad = CHAIN[options[7]](grad.to(total.dtype), total)
+    grad = CHAIN[options.activation](grad.to(total.dtype), total)
     return (
-        *adder_conv.backward(grad * saved[3][:, None, None], saved[:2], options[:7], needs),
-        (grad * centred).sum(_PIXELS) if needs[3] else None,
-        grad.sum(_PIXELS) if needs[4] else None,
-        grad.to(saved[0].dtype) if saved[5] is not None and needs[5] else None,
+        *adder_conv.gradients(grad * scale[:, None, None], (input, weight), options, needs),
+        (grad * centred).sum(_PIXELS) if needs_scale else None,
+        grad.sum(_PIXELS) if needs_shift else None,
+        grad.to(input.dtype) if needs_residual else None,
     )
 
 
-def _tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
+def _tangent(tensors: Tensors, tangents: Tensors, options: Options) -> Tensor:
     centred, total = _stages(tensors, options)
     of_scale, of_shift, of_residual = tangents[3:]
     change = torch.zeros_like(total)
     if any(each is not None for each in tangents[:3]):
-        of_centred = adder_derivatives.output_tangent(tensors[:3], tangents[:3], options[:7])
+        of_centred = adder_derivatives.output_tangent(tensors[:3], tangents[:3], options)
         change = change + of_centred * tensors[3][:, None, None]
     if of_scale is not None:
         change = change + centred * of_scale[:, None, None]
@@ -116,18 +111,18 @@ def _tangent(tensors: Sequence[Any], tangents: Sequence[Any], options: tuple[Any
         change = change + of_shift[:, None, None]
     if of_residual is not None:
         change = change + of_residual
-    return CHAIN[options[7]](change, total).to(tensors[0].dtype)
+    return CHAIN[options.activation](change, total).to(tensors[0].dtype)
 
 
 forward: Operator = Operator(
     "fused_adder_conv2d(Tensor input, Tensor weight, Tensor bias, Tensor scale, Tensor shift, "
     "Tensor? residual, int[2] stride, int[4] padding, int[2] dilation, int groups, "
     "bool sign_input_grad, bool sign_weight_grad, str? backend, str activation) -> Tensor",
-    compute=lambda tracing, tensors, options: _prepare(tracing, tensors, options)(tensors[0], tensors[5]),
+    Implementation(Options, _allocate, _bind, arrange),
     backward=_backward,
-    saved=6,
     tangent=_tangent,
     vmap=lambda *call: mapped(forward, (MAPS, *[PARAMETER] * 4, MAPS), MAPS, *call),
-    flops=lambda shapes, output: adder_conv.flops(output, shapes[1]),
+    flops=lambda shapes, output: flops(output, shapes[1]),
     portable=_composed,
 )
+repeater = functools.partial(fused_calls.repeater, forward)

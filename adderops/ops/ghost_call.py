@@ -1,256 +1,88 @@
-"""One call of the Ghost operator or of its gradient: its checks, its results and the way to its kernel.
+"""The implementations of the Ghost operator and of its gradient: checks, results and the way to a kernel.
 
-Both take the same arguments: the input, the weight, the residual or the output's gradient, the six fields of
-each `Norm`, the output's channels, the stride, `keep`, the activation and the backend.
+Both take the same tensors: the input, the weight, the residual or the output's gradient, and then the weight,
+bias, mean and variance of the first norm and of the second.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from operator import is_not
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from adderops import backends
-from adderops.backends.ghost_interface import (
-    ACTIVATIONS,
-    KERNEL_SIZES,
-    STRIDES,
-    UNTRACKED,
-    GhostGeometry,
-    GhostGradients,
-    Norm,
-    Running,
-)
+from adderops.backends.batch_norm_interface import Norm, Running
+from adderops.backends.ghost_interface import KERNEL_SIZES, STRIDES, UNTRACKED, GhostGeometry, GhostGradients
+from adderops.backends.interface import PRECISION
 from adderops.ops import layout
-from adderops.ops.dispatch import is_plain, is_watched
-from adderops.ops.likeness import allocator, matcher
-from adderops.ops.running_statistics import Tracked
-
-# The dtype of the parameters and of the arithmetic, for each dtype of the maps.
-PRECISION = {
-    torch.float64: torch.float64,
-    torch.float32: torch.float32,
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-}
-
-NO_NORM = (None, None, None, None, 0.0, False)
-
-# Sized to several large networks at several batch sizes.
-_MAX_SHAPES = 4096
-# Calls of one shape may differ in layout, dtype, device, autocast and what requires a gradient.
-_MAX_VARIANTS = 8
-
-Arguments = Sequence[Any]
+from adderops.ops.arguments import check_activation, check_tensor
+from adderops.ops.batch_norm import check_maps, check_norm, new_gradients, new_statistics
+from adderops.ops.prepared import Implementation, Launch, Tensors
 
 
-class Call:
-    """What follows from the checked arguments. It keeps no tensor, so it serves all calls with their like.
-
-    With `conv`, the operator's input is the 1x1 convolution of the given one, as autocast would have it.
-    A `repeated` call has plain tensors, and is worth preparing well.
-    """
-
-    def __init__(
-        self,
-        arguments: Arguments,
-        conv: Tensor | None = None,
-        tracked: Sequence[Tracked | None] = (),
-        *,
-        repeated: bool = False,
-    ) -> None:
-        input, weight, other = arguments[:3]
-        size: Any = input.shape
-        if len(size) != 4 or input.dtype not in PRECISION:
-            raise RuntimeError(
-                f"expected a 4-D floating-point input, got {input.dtype} of shape {tuple(size)}"
-            )
-        channels, stride, keep, activation, self.backend = arguments[15:]
-        self.dtype, self.precision, self.device = input.dtype, PRECISION[input.dtype], input.device
-        channels_last = layout.is_channels_last(size, input.stride())
-        self.format = torch.channels_last if channels_last else torch.contiguous_format
-        self.geometry = GhostGeometry(stride, keep, activation, channels_last)
-        if conv is not None:
-            self._check("convolution's weight", conv, (len(conv), size[1], 1, 1), self.precision)
-            size, self.dtype = (size[0], len(conv), *size[2:]), convolved_dtype(input)
-        filters = None if weight is None else weight.shape
-        self.shape = _output_shape(size, filters, channels, self.geometry)
-        self._check("weight", weight, filters, self.precision)
-        self._check("residual or gradient", other, self.shape, self.dtype)
-        sizes = size[1] if keep else 0, 0 if filters is None else filters[0]
-        self._check_norm(Norm(*arguments[3:9]), sizes[0])
-        self._check_norm(Norm(*arguments[9:15]), sizes[1])
-        self._copies = not repeated or any(map(is_not, self._dense(arguments), arguments))
-        new = functools.partial(_allocator, repeated, self.device)
-        self._new_output = new(self.shape, self.dtype, self.format)
-        self._new_input = new(size, self.dtype, self.format)
-        self._new_weight = new(filters or (), self.precision)
-        self._new_channels = [new((count,), self.precision) for count in sizes]
-        suitable = [
-            self._suits_kernel(each, count) for each, count in zip(tracked, sizes, strict=False) if each
-        ]
-        self._may_track = bool(suitable and all(suitable) and self.shape[0])
-
-    def tracks(self) -> bool:
-        """Whether the kernel can update the buffers of the `tracked` norms."""
-        return self._may_track and self.dtype in self._kernels().TRACKED
-
-    def _suits_kernel(self, tracked: Tracked, channels: int) -> bool:
-        forms = (torch.float32, (channels,)), (torch.float32, (channels,)), (torch.int64, ())
-        return all(
-            each is None
-            or (each.is_contiguous() and (each.dtype, each.shape, each.device) == (*form, self.device))
-            for each, form in zip(tracked[:3], forms, strict=True)
-        )
-
-    def _check(self, name: str, tensor: Tensor | None, shape: Any, dtype: torch.dtype) -> None:
-        if tensor is not None and (
-            tensor.shape != shape or tensor.dtype != dtype or tensor.device != self.device
-        ):
-            raise RuntimeError(
-                f"expected the {name} to be {dtype} of shape {tuple(shape)} on {self.device}, "
-                f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
-            )
-
-    def _check_norm(self, norm: Norm, size: int) -> None:
-        if (norm.mean is None) != (norm.var is None):
-            raise RuntimeError("a norm needs both its mean and its variance, or neither")
-        if norm.batch and (size == 0 or self.shape[0] * self.shape[2] * self.shape[3] == 1):
-            raise ValueError(
-                f"Expected more than 1 value per channel when training, got input size {self.shape}"
-            )
-        for name, tensor in zip(("weight", "bias", "mean", "variance"), norm[:4], strict=True):
-            self._check(f"norm's {name}", tensor, (size,), self.precision)
-
-    def _dense(self, arguments: Arguments) -> Arguments:
-        """With the maps in one layout and the other tensors contiguous."""
-        formats = self.format, torch.contiguous_format, self.format, *[torch.contiguous_format] * 17
-        return [
-            each.contiguous(memory_format=format) if isinstance(each, Tensor) else each
-            for each, format in zip(arguments, formats, strict=True)
-        ]
-
-    def forward(
-        self,
-        arguments: Arguments,
-        tracing: bool = False,
-        conv: Tensor | None = None,
-        running: tuple[Running, Running] = UNTRACKED,
-    ) -> Sequence[Any]:
-        """The output, and the mean and variance of each norm that measures the batch."""
-        if self._copies and not tracing:
-            arguments = self._dense(arguments)
-        output = self._new_output()
-        results: list[Any] = [output]
-        norms = []
-        for start, new in zip((3, 9), self._new_channels, strict=True):
-            weight, bias, mean, var, eps, batch = arguments[start : start + 6]
-            if batch:
-                mean, var = new(), new()
-            results += (mean, var) if batch else (None, None)
-            norms.append(Norm(weight, bias, mean, var, eps, batch))
-        if tracing:
-            return results
-        if not self.shape[0]:
-            return _zeroed(results)
-        if conv is None:
-            self._kernels().forward(*arguments[:3], *norms, self.geometry, output, running)
-        else:
-            self._kernels().module_forward(
-                arguments[0], conv.contiguous(), *arguments[1:3], *norms, self.geometry, output
-            )
-        return results
-
-    def gradient(self, arguments: Arguments, tracing: bool = False) -> Sequence[Any]:
-        """The fields of `GhostGradients`."""
-        if self._copies and not tracing:
-            arguments = self._dense(arguments)
-        input, weight, grad = arguments[:3]
-        norms = Norm(*arguments[3:9]), Norm(*arguments[9:15])
-        results: list[Any] = [self._new_input(), None if weight is None else self._new_weight()]
-        for norm, new in zip(norms, self._new_channels, strict=True):
-            if norm.batch and norm.mean is None:
-                raise RuntimeError("the gradient needs the batch statistics that the forward pass returned")
-            learns = norm.batch or norm.weight is not None or norm.bias is not None
-            results += (new(), new()) if learns else (None, None)
-        if tracing:
-            return results
-        if not self.shape[0]:
-            return _zeroed(results)
-        self._kernels().backward(grad, input, weight, *norms, self.geometry, GhostGradients(*results))
-        return results
-
-    def _kernels(self) -> Any:
-        return backends.kernels(backends.select(self.backend, self.device, self.dtype), "ghost")
+class Options(NamedTuple):
+    eps1: float
+    batch1: bool
+    eps2: float
+    batch2: bool
+    channels: int  # of the output
+    stride: int
+    keep: bool  # whether the output starts with the primary half
+    activation: str
+    backend: str | None
 
 
-def convolved_dtype(input: Tensor) -> torch.dtype:
-    """That of a convolution of CPU maps."""
-    casts = input.dtype != torch.float64 and torch.is_autocast_enabled("cpu")
-    return torch.get_autocast_dtype("cpu") if casts else input.dtype
+def norms_of(vectors: Tensors, options: Options) -> tuple[Norm, Norm]:
+    weight1, bias1, mean1, var1, weight2, bias2, mean2, var2 = vectors
+    return (
+        Norm(weight1, bias1, mean1, var1, options.eps1, options.batch1),
+        Norm(weight2, bias2, mean2, var2, options.eps2, options.batch2),
+    )
 
 
-def tensors_among(arguments: Arguments) -> tuple[Tensor | None, ...]:
-    return *arguments[:7], *arguments[9:13]
+def with_statistics(vectors: Tensors, measured: Tensors, options: Options) -> Tensors:
+    """The norms' tensors, with the `measured` mean and variance for each norm that takes the batch's."""
+    weight1, bias1, mean1, var1, weight2, bias2, mean2, var2 = vectors
+    if options.batch1:
+        mean1, var1, _, _ = measured
+    if options.batch2:
+        _, _, mean2, var2 = measured
+    return weight1, bias1, mean1, var1, weight2, bias2, mean2, var2
 
 
-_known: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], Call], ...]] = {}
+def geometry_of(input: Tensor, options: Options) -> GhostGeometry:
+    channels_last = layout.memory_format(input) == torch.channels_last
+    return GhostGeometry(options.stride, options.keep, options.activation, channels_last)
 
 
-def direct(
-    arguments: Arguments, conv: Tensor | None = None, tracked: Sequence[Tracked | None] = ()
-) -> Call | None:
-    """The call, unless it must go through the dispatcher.
-
-    The checks take longer than a small module's kernel, so one like an earlier call skips them.
-    """
-    if is_watched():
-        return None
-    tensors = conv, *tensors_among(arguments)
-    for buffers in tracked:
-        tensors += (None, None, None) if buffers is None else buffers[:3]
-    given = [each for each in tensors if each is not None]
-    try:
-        settings = *arguments[7:9], *arguments[13:], conv is not None and convolved_dtype(arguments[0])
-        key = arguments[0].shape, settings, *[each is None for each in tensors]
-        variants = _known.get(key, ())
-    except TypeError:  # symbolic sizes
-        return None
-    for matches, call in variants:
-        if matches(*given):
-            return call
-    if not is_plain(given):
-        return None
-    call = Call(arguments, conv, tracked, repeated=True)
-    if len(_known) >= _MAX_SHAPES:
-        _known.clear()
-    _known[key] = (matcher(given), call), *variants[: _MAX_VARIANTS - 1]
-    return call
+def kernels_for(maps: Tensor, options: Options) -> Any:
+    return backends.kernels(backends.select(options.backend, maps.device, maps.dtype), "ghost")
 
 
-def _allocator(
-    repeated: bool,
-    device: torch.device,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    format: torch.memory_format = torch.contiguous_format,
-) -> Callable[[], Tensor]:
-    empty = functools.partial(torch.empty, shape, dtype=dtype, device=device, memory_format=format)
-    return allocator(shape, empty(device="meta").stride(), dtype, device) if repeated else empty
+def check(tensors: Tensors, options: Options) -> tuple[int, ...]:
+    """Returns the output's shape."""
+    input, weight, other, *vectors = tensors
+    check_maps(input)
+    check_activation(options.activation)
+    shape = _output_shape(input.shape, None if weight is None else weight.shape, options)
+    if weight is not None:
+        check_tensor("weight", weight, weight.shape, PRECISION[input.dtype], input.device)
+    check_tensor("residual or gradient", other, shape, input.dtype, input.device)
+    for norm, channels in zip(norms_of(vectors, options), _channels(tensors, options), strict=True):
+        check_norm(norm, channels, shape, input)
+    return shape
 
 
-def _output_shape(
-    input: Sequence[int], weight: Sequence[int] | None, channels: int, geometry: GhostGeometry
-) -> tuple[int, ...]:
-    stride, keep, activation, _ = geometry
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+def _channels(tensors: Tensors, options: Options) -> tuple[int, int]:
+    """Of the two norms."""
+    input, weight, *_ = tensors
+    return input.shape[1] if options.keep else 0, 0 if weight is None else weight.shape[0]
+
+
+def _output_shape(input: Sequence[int], weight: Sequence[int] | None, options: Options) -> tuple[int, ...]:
+    channels, stride, keep = options.channels, options.stride, options.keep
     if stride not in ((1,) if keep else STRIDES):
         raise ValueError(f"stride must be 1, or 2 without the primary half, got {stride}")
-    if any(size == 0 for size in input[1:]):
-        raise RuntimeError(f"only the batch dimension may be empty, got an input of shape {tuple(input)}")
     cheap = 0 if weight is None else weight[0]
     if weight is not None and not (
         len(weight) == 4
@@ -271,5 +103,55 @@ def _output_shape(
     return input[0], channels, (input[2] - 1) // stride + 1, (input[3] - 1) // stride + 1
 
 
-def _zeroed(results: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if each is None else each.zero_() for each in results]
+def _allocate(tensors: Tensors, options: Options) -> Tensors:
+    """The output, and the mean and variance of each norm that measures the batch."""
+    input, _, _, *vectors = tensors
+    results = [layout.new_maps(input, check(tensors, options), layout.memory_format(input))]
+    for norm, channels in zip(norms_of(vectors, options), _channels(tensors, options), strict=True):
+        results += new_statistics(norm, channels, input)
+    return results
+
+
+def _allocate_gradients(tensors: Tensors, options: Options) -> Tensors:
+    """The fields of `GhostGradients`."""
+    check(tensors, options)
+    input, weight, _, *vectors = tensors
+    of_weight = None if weight is None else weight.new_empty(weight.shape)
+    results = [layout.new_maps(input, input.shape, layout.memory_format(input)), of_weight]
+    for norm, channels in zip(norms_of(vectors, options), _channels(tensors, options), strict=True):
+        results += new_gradients(norm, channels, input)
+    return results
+
+
+def arrange(tensors: Tensors, _results: Tensors) -> Tensors:
+    """The maps in the input's layout, and all else contiguous."""
+    input, weight, other, *rest = tensors
+    format = layout.memory_format(input)
+    input, other = (layout.contiguous(each, format) for each in (input, other))
+    return input, layout.contiguous(weight), other, *map(layout.contiguous, rest)
+
+
+def _bind(tensors: Tensors, _results: Tensors, options: Options) -> Launch:
+    kernels, geometry = kernels_for(tensors[0], options), geometry_of(tensors[0], options)
+
+    def launch(*tensors: Any, running: tuple[Running, Running] = UNTRACKED) -> None:
+        input, weight, residual, *vectors, out, mean1, var1, mean2, var2 = tensors
+        norms = norms_of(with_statistics(vectors, (mean1, var1, mean2, var2), options), options)
+        kernels.forward(input, weight, residual, *norms, geometry, out, running)
+
+    return launch
+
+
+def _bind_gradients(tensors: Tensors, _results: Tensors, options: Options) -> Launch:
+    kernels, geometry = kernels_for(tensors[0], options), geometry_of(tensors[0], options)
+    results = len(GhostGradients._fields)
+
+    def launch(input: Tensor, weight: Tensor | None, grad: Tensor, *rest: Any) -> None:
+        norms, out = norms_of(rest[:-results], options), GhostGradients(*rest[-results:])
+        kernels.backward(grad, input, weight, *norms, geometry, out)
+
+    return launch
+
+
+FORWARD = Implementation(Options, _allocate, _bind, arrange)
+GRADIENT = Implementation(Options, _allocate_gradients, _bind_gradients, arrange)

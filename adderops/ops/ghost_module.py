@@ -1,29 +1,66 @@
 """A 1x1 convolution followed by the Ghost operator, on the CPU backend. Inference takes one kernel."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adderops.ops.ghost import call_ghost
-from adderops.ops.ghost_call import PRECISION, direct, tensors_among
+from adderops.backends.interface import PRECISION
+from adderops.ops import ghost, ghost_call, layout
+from adderops.ops.arguments import check_tensor
+from adderops.ops.dispatch import is_plain
 from adderops.ops.pointwise import pointwise
-from adderops.ops.running_statistics import Tracked
+from adderops.ops.prepared import Implementation, Launch, Tensors, prepare
+from adderops.ops.registration import needs_grad
+from adderops.ops.running_statistics import Tracked, run_and_update
 
 
-def call_module(conv: Tensor, *arguments: Any, tracked: Sequence[Tracked | None]) -> Sequence[Any]:
-    """`call_ghost(*arguments)`, with its input first convolved by `conv` as autocast would have it."""
-    input = arguments[0]
-    infers = not (
-        arguments[8]  # either norm's batch statistics
-        or arguments[14]
-        or (torch.is_grad_enabled() and torch._C._any_requires_grad(conv, *tensors_among(arguments)))
-    )
+class _Options(NamedTuple):
+    ghost: ghost_call.Options
+    dtype: torch.dtype  # of the convolution's result, and so of the output
+
+
+def convolved_dtype(input: Tensor) -> torch.dtype:
+    """That of a convolution of CPU maps."""
+    casts = input.dtype != torch.float64 and torch.is_autocast_enabled("cpu")
+    return torch.get_autocast_dtype("cpu") if casts else input.dtype
+
+
+def call(
+    conv: Tensor, tensors: Tensors, options: ghost_call.Options, tracked: Sequence[Tracked | None]
+) -> Tensor:
+    """The Ghost operator, with its input first convolved by `conv` as autocast would have it."""
+    (input, *rest), operands = tensors, (*tensors, conv)
     casts = torch.is_autocast_enabled("cpu")
     fits = conv.dtype is (PRECISION[input.dtype] if casts else input.dtype)
-    if infers and fits and (call := direct(arguments, conv)):
-        return call.forward(arguments, False, conv)
-    convolved = F.conv2d(input, conv) if casts else pointwise((input, conv), (False, arguments[-1]))
-    return call_ghost(convolved, *arguments[1:], tracked=tracked)
+    if fits and not (options.batch1 or options.batch2 or needs_grad(operands)) and is_plain(operands):
+        (output,) = prepare(_INFERENCE, operands, (options, convolved_dtype(input))).run(operands)
+        return output
+    convolved = F.conv2d(input, conv) if casts else pointwise((input, conv), (False, options.backend))
+    return run_and_update(ghost.forward, (convolved, *rest), options, tracked)
+
+
+def _allocate(tensors: Tensors, options: _Options) -> Tensors:
+    input, *rest, conv = tensors
+    batch, channels, height, width = input.shape
+    check_tensor("convolution's weight", conv, (len(conv), channels, 1, 1), conv.dtype, input.device)
+    convolved = input.new_empty((), dtype=options.dtype).expand(batch, len(conv), height, width)
+    shape = ghost_call.check((convolved, *rest), options.ghost)
+    return (layout.new_maps(convolved, shape, layout.memory_format(input)),)
+
+
+def _bind(tensors: Tensors, results: Tensors, options: _Options) -> Launch:
+    kernels = ghost_call.kernels_for(results[0], options.ghost)
+    geometry = ghost_call.geometry_of(tensors[0], options.ghost)
+
+    def launch(*tensors: Any) -> None:
+        input, weight, residual, *vectors, conv, out = tensors
+        norms = ghost_call.norms_of(vectors, options.ghost)
+        kernels.module_forward(input, conv, weight, residual, *norms, geometry, out)
+
+    return launch
+
+
+_INFERENCE = Implementation(_Options, _allocate, _bind, ghost_call.arrange)

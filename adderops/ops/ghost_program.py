@@ -17,7 +17,7 @@ from adderops.backends.ghost_program import GhostProgramKernels, Program, Step, 
 from adderops.backends.reference.ghost import formula
 from adderops.ops import layout
 from adderops.ops.dispatch import is_plain
-from adderops.ops.ghost import call_ghost
+from adderops.ops.ghost import ghost as call_ghost
 from adderops.ops.ghost_call import PRECISION
 from adderops.ops.pointwise import gated
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from adderops.backends.interface import Strided
-
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether channels are innermost, in a dense tensor or a slice of one."""
@@ -31,14 +29,27 @@ def dense(tensor: Tensor) -> Tensor:
     )
 
 
-def reread(tensor: Tensor, source: Strided, target: Strided) -> Tensor:
-    """What `as_strided(*target)` would give if the tensor were dense and laid out as `source`."""
-    if source == target:
+def contiguous(tensor: Tensor | None, format: torch.memory_format = torch.contiguous_format) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous(memory_format=format)
+
+
+def empty_like_dense(maps: Tensor) -> Tensor:
+    """`torch.empty_like(dense(maps))`, without the copy."""
+    own = torch.preserve_format if is_dense(maps) else memory_format(maps)
+    return torch.empty_like(maps, memory_format=own)
+
+
+def new_maps(
+    like: Tensor, shape: Sequence[int], format: torch.memory_format, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Empty maps on the device of `like` and, by default, of its dtype."""
+    _, channels, height, width = shape
+    inner = (1, width * channels, channels) if format == torch.channels_last else (height * width, width, 1)
+    return like.new_empty_strided(shape, (channels * height * width, *inner), dtype=dtype)
+
+
+def with_strides_of(tensor: Tensor | None, target: Tensor) -> Tensor | None:
+    """The tensor itself, or a copy that is laid out as `target`."""
+    if tensor is None or tensor.stride() == target.stride():
         return tensor
-    order = _outermost_first(target)
-    stored = tensor.permute(_outermost_first(source)).reshape([target[0][axis] for axis in order])
-    return stored.permute([order.index(axis) for axis in range(len(order))])
-
-
-def _outermost_first(layout: Strided) -> list[int]:
-    return sorted(range(len(layout[1])), key=lambda axis: -layout[1][axis])
+    return torch.empty_like(target, dtype=tensor.dtype).copy_(tensor)

@@ -1,7 +1,4 @@
-"""Each public function as one 2-D convolution: its checks, and the reshaping on the way in and out.
-
-`run(operator, tensors, options)` calls the operator; `repeats` passes one that also takes note of the call.
-"""
+"""Each public function as one 2-D convolution: its checks, and the reshaping on the way in and out."""
 
 import math
 from typing import Any
@@ -10,10 +7,9 @@ import torch
 from torch import Tensor
 
 from adderops import backends
-from adderops.ops import adder_conv, repeats
-from adderops.ops.arguments import Size, integer, padding_per_side, per_axis, sign_gradients
-from adderops.ops.dispatch import Operator
-from adderops.ops.repeats import Run
+from adderops.ops import adder_conv
+from adderops.ops.arguments import Size, integer, padding_per_side, per_axis
+from adderops.ops.registration import Operator
 
 _POINTWISE = (1, 1), (0, 0, 0, 0), (1, 1)  # stride, padding and dilation
 
@@ -21,8 +17,14 @@ _POINTWISE = (1, 1), (0, 0, 0, 0), (1, 1)  # stride, padding and dilation
 _SHORT_ROW, _MANY_ROWS = 8, 32
 
 
+# The operator that a function runs on, and whether the input's and the weight's gradient take the sign form.
+Variant = tuple[Operator, tuple[bool, bool]]
+
+_DISTANCE: Variant = adder_conv.distance, (True, True)
+
+
 def conv2d(
-    run: Run,
+    variant: Variant,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -30,37 +32,37 @@ def conv2d(
     padding: str | Size,
     dilation: Size,
     groups: int,
-    operator: Operator,
-    *modes: str,
 ) -> Tensor:
     unbatched = _is_unbatched(input, weight, 2)
     stride, dilation = per_axis("stride", stride), per_axis("dilation", dilation)
     padding = padding_per_side(padding, weight.shape[2:] if type(padding) is str else (), stride, dilation)
-    options = stride, padding, dilation, integer("groups", groups), *sign_gradients(*modes)
-    output = _run(run, operator, input.unsqueeze(0) if unbatched else input, weight, bias, options)
+    geometry = stride, padding, dilation, integer("groups", groups)
+    output = _run(variant, input.unsqueeze(0) if unbatched else input, weight, bias, geometry)
     return output.squeeze(0) if unbatched else output
 
 
 def conv1d(
-    run: Run,
+    variant: Variant,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     stride: Size,
     padding: str | Size,
     dilation: Size,
-    *rest: Any,
+    groups: int,
 ) -> Tensor:
-    _is_unbatched(input, weight, 1)
-    stride, dilation = (1, *per_axis("stride", stride, 1)), (1, *per_axis("dilation", dilation, 1))
-    padding = padding if isinstance(padding, str) else (0, *per_axis("padding", padding, 1))
-    output = conv2d(run, input.unsqueeze(-2), weight.unsqueeze(2), bias, stride, padding, dilation, *rest)
-    return output.squeeze(-2).contiguous()
+    unbatched = _is_unbatched(input, weight, 1)
+    stride, dilation = per_axis("stride", stride, 1), per_axis("dilation", dilation, 1)
+    left, right = padding_per_side(
+        padding, weight.shape[2:] if type(padding) is str else (), stride, dilation
+    )
+    geometry = (1, *stride), (0, left, 0, right), (1, *dilation), integer("groups", groups)
+    row = (input.unsqueeze(0) if unbatched else input).unsqueeze(2)
+    output = _run(variant, row, weight.unsqueeze(2), bias, geometry).squeeze(2).contiguous()
+    return output.squeeze(0) if unbatched else output
 
 
-def linear(
-    run: Run, input: Tensor, weight: Tensor, bias: Tensor | None, operator: Operator, *modes: str
-) -> Tensor:
+def linear(variant: Variant, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _check_tensors(input=input, weight=weight)
     if weight.dim() != 2:
         raise RuntimeError(f"expected a 2-D weight, got shape {tuple(weight.shape)}")
@@ -69,10 +71,10 @@ def linear(
             f"a weight of shape {tuple(weight.shape)} expects {weight.shape[1]} features in the last "
             f"dimension, but the input has shape {tuple(input.shape)}"
         )
-    return _against_rows(run, operator, input, weight, bias, sign_gradients(*modes))
+    return _against_rows(variant, input, weight, bias)
 
 
-def distance(run: Run, a: Tensor, b: Tensor, _bias: None) -> Tensor:
+def distance(a: Tensor, b: Tensor) -> Tensor:
     _check_tensors(a=a, b=b)
     if a.dim() < 2 or b.dim() < 2 or a.shape[-1] != b.shape[-1]:
         raise RuntimeError(
@@ -87,11 +89,11 @@ def distance(run: Run, a: Tensor, b: Tensor, _bias: None) -> Tensor:
     if a.numel() == 0 or b.numel() == 0:
         return (a.unsqueeze(-2) - b.unsqueeze(-3)).sum(-1)
     if b.dim() == 2:
-        return _against_rows(run, adder_conv.distance, a, b, None, (True, True))
-    return repeats.call(_batched_distance, (b, a, None), ())
+        return _against_rows(_DISTANCE, a, b, None)
+    return _batched_distance(a, b)
 
 
-def _batched_distance(run: Run, b: Tensor, a: Tensor, _bias: None) -> Tensor:
+def _batched_distance(a: Tensor, b: Tensor) -> Tensor:
     """Each pair of matrices is a group, with the rows of `b` as windows and those of `a` as filters.
 
     A dimension along which one side is broadcast joins the other side's rows, so that nothing is expanded.
@@ -116,7 +118,7 @@ def _batched_distance(run: Run, b: Tensor, a: Tensor, _bias: None) -> Tensor:
         image, weight = rows.mT.reshape(1, groups * k, 1, -1), filters.reshape(-1, k, 1, 1)
     else:
         image, weight = rows, filters.reshape(-1, 1, 1, k)
-    output = _run(run, adder_conv.distance, image, weight, None, (*_POINTWISE, groups, True, True))
+    output = _run(_DISTANCE, image, weight, None, (*_POINTWISE, groups))
     stored = [*shared, *only_a, axes, *only_b, axes + 1]
     sizes = [*(of_b[axis] if axis in only_b else of_a[axis] for axis in range(axes)), m, n]
     output = output.reshape([sizes[axis] for axis in stored])
@@ -132,31 +134,27 @@ def _is_surely(condition: bool) -> bool:
     return statically_known_true(condition)
 
 
-def _against_rows(
-    run: Run, operator: Operator, input: Tensor, weight: Tensor, bias: Tensor | None, signs: tuple[bool, bool]
-) -> Tensor:
+def _against_rows(variant: Variant, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The input's rows are the pixels of one channels-last image, or of none if there are no rows."""
     rows, (outputs, features) = math.prod(input.shape[:-1]), weight.shape
     image = input.reshape((0, 1, 1, features) if rows == 0 else (1, 1, rows, features)).permute(0, 3, 1, 2)
-    output = _run(
-        run, operator, image, weight.reshape(outputs, features, 1, 1), bias, (*_POINTWISE, 1, *signs)
-    )
+    output = _run(variant, image, weight.reshape(outputs, features, 1, 1), bias, (*_POINTWISE, 1))
     return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], outputs).contiguous()
 
 
 def _run(
-    run: Run, operator: Operator, input: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]
+    variant: Variant, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]
 ) -> Tensor:
+    """Under autocast, 16-bit parameters are widened, so that the output is float32."""
     if bias is not None:
         if not isinstance(bias, Tensor):
             raise TypeError(f"bias must be a tensor or None, got {type(bias).__name__}")
-        bias = _autocast(bias)
-    return run(operator, (input, _autocast(weight), bias), (*options, backends.chosen()))
-
-
-def _autocast(parameter: Tensor) -> Tensor:
-    """Under autocast, 16-bit parameters are widened, so that the output is float32."""
-    return parameter.float() if parameter.dtype in adder_conv.HALF and is_autocast(parameter) else parameter
+        if bias.dtype in adder_conv.HALF and is_autocast(bias):
+            bias = bias.float()
+    if weight.dtype in adder_conv.HALF and is_autocast(weight):
+        weight = weight.float()
+    operator, signs = variant
+    return operator((input, weight, bias), (*geometry, *signs, backends.chosen()))
 
 
 def is_autocast(tensor: Tensor) -> bool:

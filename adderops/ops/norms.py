@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adderops import backends
-from adderops.ops import following, layout
-from adderops.ops.dispatch import operators_allowed
-from adderops.ops.ghost import call_ghost
-from adderops.ops.ghost_call import NO_NORM, PRECISION
+from adderops.backends.batch_norm_interface import Norm
+from adderops.backends.interface import PRECISION
+from adderops.ops import batch_norm, layout
+from adderops.ops.dispatch import is_tracing_for_export
 from adderops.ops.offsets import Offsets
 from adderops.ops.running_statistics import Batch, Tracked, update
 
@@ -78,11 +77,8 @@ def _batch_norm(input: Tensor, tracked: Tracked | None, norm: Arguments) -> Tens
         each if each is None or each.dtype.itemsize > 2 else each.to(wide)
         for each in (norm.weight, norm.bias)
     ]
-    if operators_allowed():
-        first, options = (weight, bias, None, None, norm.eps, True), (maps.shape[1], 1, True, "identity")
-        arguments = maps, None, None, *first, *NO_NORM, *options, backends.chosen()
-        output = call_ghost(*arguments, tracked=(tracked, None))[0]
-        following.settle()
+    if not is_tracing_for_export():
+        output = batch_norm.call(maps, Norm(weight, bias, eps=norm.eps, batch=True), tracked)
     else:  # a shift changes neither the result nor its gradient
         var, mean = torch.var_mean(maps.detach().to(wide), (0, 2, 3), correction=0)
         shifted = maps - mean[:, None, None]

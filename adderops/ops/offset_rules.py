@@ -128,7 +128,8 @@ def _bent(call: Call, input: Any) -> Offsets:
 
 
 def _joined(call: Call, inputs: Any) -> Offsets:
-    result, joined, start = call.results[0], (), 0
+    result, start = call.results[0], 0
+    joined: Offsets = ()
     dim = call.argument(1, "dim", call.kwargs.get("axis", 0)) % result.dim()
     total = result.shape[dim]
     for input in inputs:

@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from adderops.backends.ghost_interface import Running, Tracking
+from adderops import backends
+from adderops.backends.batch_norm_interface import Running, Tracking
 from adderops.ops import following
-from adderops.ops.dispatch import operators_allowed
+from adderops.ops.dispatch import is_plain, operators_allowed
 from adderops.ops.offsets import Offsets, flattened, unflattened
+from adderops.ops.prepared import Spec, Tensors, prepare, spec_of
+from adderops.ops.registration import Operator, define
 
 # How many samples of a batch estimate its noise. All would cost another pass over the maps.
 _SAMPLED = 8
@@ -27,6 +30,8 @@ _SAMPLED_PIXELS = 256
 # The drift to expect in a step, in deviations, and a margin for the error of the noise's estimate. Both are
 # fitted to SGD at the paper's rate, with batches of 8 to 128.
 _DRIFT, _MARGIN = 0.15, 2
+
+_UNTRACKED = Running()
 
 
 class Tracked(NamedTuple):
@@ -44,6 +49,41 @@ class Batch(NamedTuple):
     mean: Tensor
     var: Tensor  # biased
     size: Any  # how many values each of those describes
+
+
+def run_and_update(
+    operator: Operator, tensors: Tensors, options: Any, norms: Sequence[Tracked | None]
+) -> Tensor:
+    """The output of the batch norm or the Ghost operator, whose further results are each norm's statistics.
+
+    The operator's kernel updates the buffers of the `norms` where it can, which saves a GPU many launches.
+    """
+    input, pending = tensors[0], list(norms)
+    buffers = [each for norm in norms if norm is not None for each in (norm.mean, norm.var, norm.count)]
+    if buffers and is_plain((*tensors, *buffers)):
+        kernels = backends.kernels(backends.select(options.backend, input.device, input.dtype), operator.name)
+        call, running = prepare(operator.implementation, tensors, options), [_UNTRACKED] * len(norms)
+        if input.dtype in kernels.TRACKED and input.shape[0]:
+            for index, (norm, spec) in enumerate(zip(norms, call.results[1::2], strict=True)):
+                if norm is not None and _suits_kernel(norm, spec) and (found := _for_kernel(norm, input)):
+                    running[index], pending[index] = found, None
+        output, *statistics = operator.run_prepared(call, tensors, running=tuple(running))
+        following.settle()
+    else:
+        output, *statistics = operator(tensors, options)
+    for index, norm in enumerate(pending):
+        if norm is not None:
+            mean, var = statistics[2 * index], statistics[2 * index + 1]
+            update(norm, Batch(input, mean, var, output.numel() // output.shape[1]))
+    return output
+
+
+def _suits_kernel(tracked: Tracked, statistic: Spec | None) -> bool:
+    """Whether the buffers are like the batch's statistics, and the count is an int64 scalar beside them."""
+    count = tracked.count
+    return spec_of(tracked.mean) == spec_of(tracked.var) == statistic and (
+        count is None or spec_of(count) == ((), (), torch.int64, tracked.mean.device)
+    )
 
 
 def update(tracked: Tracked, batch: Batch) -> None:
@@ -78,21 +118,22 @@ def update(tracked: Tracked, batch: Batch) -> None:
 
 
 def _move(buffers: Sequence[Tensor], values: Sequence[Tensor], gain: Any) -> None:
+    is_eager = not torch.compiler.is_compiling() and operators_allowed()
     for running, value in zip(buffers, values, strict=True):
         # Torch's kernel counts no change either, so a graph from a pass in eval mode stays usable.
-        running = running if torch.compiler.is_compiling() or torch.jit.is_tracing() else running.data
-        if running.dtype == value.dtype:
+        running = running.data if is_eager else running
+        if is_eager and running.dtype == value.dtype:
             running.lerp_(value, gain)
-        else:
+        else:  # vmap has no rule for `lerp_`
             running.copy_(running.to(value.dtype).lerp(value, gain))
 
 
-def for_kernel(tracked: Tracked | None, input: Tensor) -> Running | None:
+def _for_kernel(tracked: Tracked, input: Tensor) -> Running | None:
     """What makes the norm's own kernel do the `update`, unless no kernel can. `following.settle` ends it."""
-    if tracked is None or not isinstance(momentum := tracked.momentum, (float, int)):
+    if not isinstance(momentum := tracked.momentum, (float, int)):
         return None
     if not _learns(tracked, input, momentum):
-        return Running(*tracked[:3], Tracking(momentum))
+        return Running(tracked.mean, tracked.var, tracked.count, Tracking(momentum))
     shape = input.shape
     if shape[0] == 1:
         return None
@@ -182,14 +223,10 @@ def _follow_at_run_time(
 
 
 # A graph sees real tensors only inside an operator. Using the result keeps the call in the graph.
-_library = torch.library.Library("adderops", "FRAGMENT")
-_library.define(
+_follow_in_graph = define(
     "follow(Tensor[] buffers, Tensor[] values, Tensor[] scatter, Tensor? share_of_all, Scalar momentum, "
     "Tensor[] tensors, float[] numbers) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),  # a replay would skip it
-)
-_library.impl("follow", _follow_at_run_time, "CompositeExplicitAutograd")
-_follow_in_graph = torch.ops.adderops.follow.default
-torch.library.register_fake(
-    _follow_in_graph, lambda _, values, *rest: values[0].new_empty(4, values[0].shape[0]), lib=_library
+    _follow_at_run_time,
+    fake=lambda _, values, *rest: values[0].new_empty(4, values[0].shape[0]),
+    tags=(torch.Tag.cudagraph_unsafe,),  # a replay would skip it
 )

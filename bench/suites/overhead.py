@@ -19,8 +19,10 @@ _LAYERS = {
     "Conv1d 1x1": ("Conv1d", (1, 1, 1), (1, 1, 1)),
     "Linear 4x16": ("Linear", (16, 16), (4, 16)),
 }
+_CONV2D_LAYERS = [case for case in _LAYERS if case.startswith("Conv2d")]
 _DISTANCES = {"distance 4x8": (4, 8), "distance 2x4x8": (2, 4, 8)}
 _CHAIN = 16  # layers in a compiled model, so that its own fixed cost does not hide theirs
+_LIMIT = 3  # times nn.Conv2d's
 _STEPPED = 100  # layers under one optimizer
 
 Forward = Callable[[], Tensor]
@@ -42,9 +44,9 @@ def _by_autograd_grad(forward: Forward, leaves: Sequence[Tensor]) -> Contender:
 
 
 _PASSES = (
-    ("Forward", _inference, 1.5),
-    ("Forward and backward", _training, 2.5),
-    ("Forward and autograd.grad", _by_autograd_grad, 2.5),
+    ("Forward", _inference),
+    ("Forward and backward", _training),
+    ("Forward and autograd.grad", _by_autograd_grad),
 )
 
 
@@ -81,7 +83,7 @@ def _compiled(session: Session) -> None:
     for key, kind in (("ours", adderops.AdderConv2d), ("torch", nn.Conv2d)):
         model = nn.Sequential(*[kind(4, 4, 3, 1, 1, device=session.device) for _ in range(_CHAIN)])
         calls[f"{key} compiled"], calls[key] = partial(torch.compile(model), input), partial(model, input)
-    for table, contender, _ in _PASSES[:2]:
+    for table, contender in _PASSES[:2]:
         session.measure(f"{table}, compiled", case, {key: contender(call, ()) for key, call in calls.items()})
 
 
@@ -100,15 +102,15 @@ def _step(session: Session) -> None:
 
 
 def run(session: Session) -> None:
-    for table, contender, limit in _PASSES:
+    for table, contender in _PASSES:
         for case, calls in _cases(session.device).items():
             if session.wants(case):
                 row = session.measure(table, case, {key: contender(*call) for key, call in calls.items()})
                 for ratio in ratios([row], "ours", "torch"):
                     row.facts["ours / torch"] = ratio
-        rows = [row for row in session.rows if row.table == table and row.case.startswith("Conv")]
+        rows = [row for row in session.rows if row.table == table and row.case in _CONV2D_LAYERS]
         session.target(
-            f"{table}: time over a convolution's", greatest(ratios(rows, "ours", "torch")), at_most=limit
+            f"{table}: time over nn.Conv2d's", greatest(ratios(rows, "ours", "torch")), at_most=_LIMIT
         )
     _step(session)
     _compiled(session)

@@ -1,4 +1,4 @@
-"""Running statistics, as adderops/backends/ghost_interface.py defines them, without a launch of their own.
+"""Running statistics, as backends/batch_norm_interface.py defines them, without a launch of their own.
 
     running += gain·(batch - running),  gain = max(momentum, drift / (drift + noise))
 

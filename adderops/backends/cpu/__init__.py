@@ -13,10 +13,6 @@ from adderops.backends import native
 _LARGE_BYTES = 1 << 22  # a smaller tensor may not hold one whole huge page
 
 
-class _Size(ctypes.Structure):
-    _fields_ = (("bytes", ctypes.c_int64),)
-
-
 def instruction_set() -> str:
     return {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "baseline")
 
@@ -41,14 +37,14 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def call(entry: str, params: ctypes.Structure, tensors: Sequence[Tensor | None]) -> None:
+def call(entry: str, params: native.Params, tensors: Sequence[Tensor | None]) -> None:
     library().call(entry, params, tensors, _runtime(torch.get_num_threads()))
 
 
 def copy(out: Tensor, source: Tensor) -> Tensor:
     """Into a new tensor, whose first touch in small pages can take longer than the kernel that follows."""
     if out.nbytes >= _LARGE_BYTES:
-        call("adderops_prefer_huge_pages", _Size(out.nbytes), (out,))
+        call("adderops_prefer_huge_pages", ctypes.c_int64(out.nbytes), (out,))
     return out.copy_(source)
 
 

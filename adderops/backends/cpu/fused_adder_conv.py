@@ -1,12 +1,10 @@
 """The fused adder layer through csrc/cpu, which computes in the weight's dtype."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from adderops.backends import cpu, native
-from adderops.backends.interface import ConvGeometry, FusedLaunch, Strided
+from adderops.backends.interface import ConvGeometry
 
 _ENTRY = "adderops_fused_adder_conv_forward"
 
@@ -30,19 +28,3 @@ def forward(
     cpu.call(_ENTRY, params, (input, weight, bias, result, scale, shift, residual))
     if result is not out:
         cpu.copy(out, result)
-
-
-def bind(
-    state: Sequence[Tensor],
-    layouts: tuple[Strided, ...],
-    dtype: torch.dtype,
-    activation: str,
-    geometry: ConvGeometry,
-) -> FusedLaunch | None:
-    weight, bias, scale, shift = state
-    if dtype != weight.dtype:
-        return None
-    params = native.layout_params(layouts, geometry, dtype, False, activation)
-    return lambda input, residual, out: cpu.call(
-        _ENTRY, params, (input, weight, bias, out, scale, shift, residual)
-    )

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from adderops.backends import cpu
-from adderops.backends.ghost_interface import UNTRACKED, GhostGeometry, GhostGradients, Norm, Running
+from adderops.backends.batch_norm_interface import Norm, Running
+from adderops.backends.ghost_interface import UNTRACKED, GhostGeometry, GhostGradients
 from adderops.backends.native import DTYPES
 from adderops.backends.native_ghost import Ghost, ghost_params, ghost_tensors
 
 TRACKED = (torch.float32,)
 
 
-class _Module(ctypes.Structure):
+class _GhostModule(ctypes.Structure):
     _fields_ = (("ghost", Ghost), ("channels", ctypes.c_int64), ("input_dtype", ctypes.c_int64))
 
 
@@ -64,6 +65,6 @@ def module_forward(
 ) -> None:
     """`forward` on the 1x1 convolution of `input`, without batch statistics. Either may be 16-bit."""
     ghost = ghost_params(input, weight, out, first, second, geometry, channels=conv.shape[0])
-    params = _Module(ghost, input.shape[1], DTYPES.index(input.dtype))
+    params = _GhostModule(ghost, input.shape[1], DTYPES.index(input.dtype))
     tensors = ghost_tensors(input, weight, residual, out, first, second)
     cpu.call("adderops_ghost_module_forward", params, (*tensors, conv))

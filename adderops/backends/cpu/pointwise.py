@@ -1,66 +1,62 @@
-"""The products of ops/pointwise.py through csrc/cpu/ghost. A call's maps share layout and dtype."""
+"""The products of ops/pointwise.py through csrc/cpu/ghost. A call's maps share layout and dtype.
+
+Each function takes a call's two operands and its result, and returns the launch for tensors like those.
+"""
 
 import ctypes
-import functools
+from collections.abc import Callable
 from ctypes import c_int64
 
-import torch
 from torch import Tensor
 
 from adderops.backends import cpu
 from adderops.backends.native import DTYPES
 
+Launch = Callable[..., None]
 
-class _Params(ctypes.Structure):
+
+class Pointwise(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("batch", "pixels", "in", "out", "channels_last", "dtype")),
         ("weight_strides", c_int64 * 2),
     )
 
 
-class _Gating(ctypes.Structure):
-    _fields_ = tuple(
-        (name, c_int64)
-        for name in (
-            "batch",
-            "channels",
-            "height",
-            "width",
-            "gates_height",
-            "gates_width",
-            "channels_last",
-            "dtype",
-        )
+class Gating(ctypes.Structure):
+    _fields_ = (
+        ("batch", c_int64),
+        ("channels", c_int64),
+        ("maps", c_int64 * 2),
+        ("gates", c_int64 * 2),
+        ("channels_last", c_int64),
+        ("dtype", c_int64),
     )
 
 
-def pointwise(input: Tensor, weight: Tensor, transposed: bool, channels_last: bool, out: Tensor) -> None:
-    params = _params(input.shape, out.shape[1], transposed, channels_last, input.dtype)
-    cpu.call("adderops_pointwise_forward", params, (input, weight, out))
+def pointwise(input: Tensor, _weight: Tensor, out: Tensor, channels_last: bool, transposed: bool) -> Launch:
+    return _product("adderops_pointwise_forward", input, out.shape[1], channels_last, transposed)
 
 
-def pointwise_weight_grad(input: Tensor, grad: Tensor, channels_last: bool, out: Tensor) -> None:
-    params = _params(input.shape, grad.shape[1], False, channels_last, input.dtype)
-    cpu.call("adderops_pointwise_weight_grad", params, (input, grad, out))
+def pointwise_weight_grad(input: Tensor, grad: Tensor, _out: Tensor, channels_last: bool) -> Launch:
+    return _product("adderops_pointwise_weight_grad", input, grad.shape[1], channels_last, False)
 
 
-def channel_scale(input: Tensor, gates: Tensor, channels_last: bool, out: Tensor) -> None:
-    params = _Gating(*input.shape, *gates.shape[2:], channels_last, DTYPES.index(input.dtype))
-    cpu.call("adderops_channel_scale", params, (input, gates, out))
+def channel_scale(input: Tensor, gates: Tensor, _out: Tensor, channels_last: bool) -> Launch:
+    return _gating("adderops_channel_scale", input, gates, channels_last)
 
 
-def channel_dot(
-    input: Tensor, other: Tensor, height: int, width: int, channels_last: bool, out: Tensor
-) -> None:
-    params = _Gating(*input.shape, height, width, channels_last, DTYPES.index(input.dtype))
-    cpu.call("adderops_channel_dot", params, (input, other, out))
+def channel_dot(input: Tensor, _other: Tensor, out: Tensor, channels_last: bool) -> Launch:
+    return _gating("adderops_channel_dot", input, out, channels_last)
 
 
-@functools.lru_cache(maxsize=4096)
-def _params(
-    shape: torch.Size, out: int, transposed: bool, channels_last: bool, dtype: torch.dtype
-) -> _Params:
-    batch, channels, height, width = shape
-    strides = (1, out) if transposed else (channels, 1)
-    pixels = height * width
-    return _Params(batch, pixels, channels, out, channels_last or pixels == 1, DTYPES.index(dtype), strides)
+def _product(entry: str, input: Tensor, outputs: int, channels_last: bool, transposed: bool) -> Launch:
+    batch, channels, height, width = input.shape
+    pixels, dtype = height * width, DTYPES.index(input.dtype)
+    strides = (1, outputs) if transposed else (channels, 1)
+    params = Pointwise(batch, pixels, channels, outputs, channels_last or pixels == 1, dtype, strides)
+    return lambda *tensors: cpu.call(entry, params, tensors)
+
+
+def _gating(entry: str, maps: Tensor, gates: Tensor, channels_last: bool) -> Launch:
+    params = Gating(*maps.shape[:2], maps.shape[2:], gates.shape[2:], channels_last, DTYPES.index(maps.dtype))
+    return lambda *tensors: cpu.call(entry, params, tensors)

@@ -1,14 +1,13 @@
 """Quantized adder convolution through csrc/cpu/quantized, whose maps are float32."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from adderops.backends import cpu
-from adderops.backends.interface import ConvGeometry, FusedLaunch, Strided
-from adderops.backends.native import Conv, conv_params, layout_params
+from adderops.backends.interface import ConvGeometry
+from adderops.backends.native import Conv, conv_params
 from adderops.backends.quantized_interface import packed
 
 
@@ -32,27 +31,6 @@ def forward(
     cpu.call("adderops_quantized_forward", params, tensors)
     if result is not out:
         cpu.copy(out, result)
-
-
-def bind(
-    state: Sequence[Tensor],
-    layouts: tuple[Strided, ...],
-    dtype: torch.dtype,
-    activation: str,
-    geometry: ConvGeometry,
-) -> FusedLaunch | None:
-    weight, *rest = state
-    if dtype != torch.float32 or weight.is_inference():  # such a tensor counts no changes
-        return None
-    params = layout_params(layouts, geometry, dtype, False, activation)
-    known: list[Any] = [None, None]
-
-    def launch(input: Tensor, residual: Tensor | None, out: Tensor) -> None:
-        if known[0] != weight._version:
-            known[:] = weight._version, packed_weight(weight, geometry, params)
-        cpu.call("adderops_quantized_forward", params, (known[1], *rest, input, residual, out))
-
-    return launch
 
 
 def packed_weight(weight: Tensor, geometry: ConvGeometry, params: Conv) -> Tensor:

@@ -75,8 +75,8 @@ def _call_on(index: int, entry: str, params: ctypes.Structure, tensors: Sequence
         # torch restores the previous device without creating a context on it, as cudaSetDevice would.
         with torch.cuda.device(index):
             return _call_on(index, entry, params, tensors)
-    # What Triton and Inductor call: torch.cuda.current_stream builds a Stream object each time.
-    return library().call(entry, params, tensors, _runtime(index, torch._C._cuda_getCurrentRawStream(index)))
+    stream = torch.cuda.current_stream(index).cuda_stream
+    return library().call(entry, params, tensors, _runtime(index, stream))
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from adderops.backends import cuda
-from adderops.backends.ghost_interface import UNTRACKED, GhostGeometry, GhostGradients, Norm, Running
+from adderops.backends.batch_norm_interface import Norm, Running
+from adderops.backends.ghost_interface import UNTRACKED, GhostGeometry, GhostGradients
 from adderops.backends.native_ghost import ghost_params, ghost_tensors
 
 TRACKED = torch.float32, torch.float16, torch.bfloat16

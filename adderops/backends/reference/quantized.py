@@ -8,7 +8,7 @@ from torch import Tensor
 
 from adderops.backends.interface import ConvGeometry
 from adderops.backends.reference import adder_conv
-from adderops.backends.reference.ghost import ACTIVATE
+from adderops.backends.reference.batch_norm import ACTIVATE
 
 
 def levels(values: Tensor, grid: Tensor) -> Tensor:

@@ -1,11 +1,8 @@
 """The fused adder layer: the forward kernels of adderops.kernels, with their epilogue."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor
 
-from adderops.backends.interface import ConvGeometry, FusedLaunch, Strided
+from adderops.backends.interface import ConvGeometry, Strided
 from adderops.backends.triton.adder_conv import describe_conv, layouts_of, viewed
 from adderops.kernels import adder, launch
 
@@ -21,21 +18,8 @@ def forward(
     geometry: ConvGeometry,
     out: Tensor,
 ) -> None:
-    run = bind(
-        (weight, bias, scale, shift), layouts_of(input, weight, out), input.dtype, activation, geometry
-    )
-    run(input, residual, out)
-
-
-def bind(
-    state: Sequence[Tensor],
-    layouts: tuple[Strided, ...],
-    dtype: torch.dtype,
-    activation: str,
-    geometry: ConvGeometry,
-) -> FusedLaunch:
-    run = launch.bind(_fill, (layouts, activation, geometry), dtype)
-    return lambda input, residual, out: run(input, *state, residual, out)
+    run = launch.bind(_fill, (layouts_of(input, weight, out), activation, geometry), input.dtype)
+    run(input, weight, bias, scale, shift, residual, out)
 
 
 def _fill(
