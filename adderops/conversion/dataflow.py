@@ -10,17 +10,20 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from adderops import torch_private
 from adderops.layers.adder import AdderLayer
 from adderops.rewriting import copy_model
 
 LAYERS = (nn.Conv1d, nn.Conv2d, nn.Linear, AdderLayer)
-NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm)
 # These hand an offset on unchanged, so a norm after them does as well.
 _TRANSPARENT = (nn.Identity, nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d)
 # These compute with their layers' weights, on paths that tracing does not show.
 SEALED = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+
+def is_norm(module: Any) -> bool:
+    return isinstance(module, nn.GroupNorm | nn.LayerNorm) or torch_private.is_norm_with_statistics(module)
 
 
 class _Tracer(fx.Tracer):
@@ -30,7 +33,7 @@ class _Tracer(fx.Tracer):
         self.culprit: nn.Module | None = None
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        known = isinstance(m, LAYERS + NORMS) or type(m) in self.opaque
+        known = isinstance(m, LAYERS) or is_norm(m) or type(m) in self.opaque
         return known or super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -92,6 +95,6 @@ def _defaults(module: nn.Module) -> dict[str, Any]:
 def _meets_a_norm(root: nn.Module, node: fx.Node) -> bool:
     def normalises(user: Any) -> bool:
         module = root.get_submodule(user.target) if user.op == "call_module" else None
-        return isinstance(module, NORMS) or (isinstance(module, _TRANSPARENT) and _meets_a_norm(root, user))
+        return is_norm(module) or (isinstance(module, _TRANSPARENT) and _meets_a_norm(root, user))
 
     return bool(node.users) and all(map(normalises, node.users))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from adderops import torch_private
 from adderops.adaptive.regrouping import regrouping
 from adderops.checkpoint import with_ties
 from adderops.checkpoint_forms import is_own
@@ -107,7 +108,7 @@ class Migration:
         # Tried on a copy, so that a state which fits neither structure changes nothing.
         is_fused = refitting.is_fused(model)
         trial = copy_model(model)
-        hooks = (getattr(each, "hook", None) for each in trial._load_state_dict_pre_hooks.values())
+        hooks = torch_private.load_state_pre_hooks(trial).values()
         twin = next(each for each in hooks if isinstance(each, Migration) and each.layers == self.layers)
         if is_fused:
             trial = refitting.refitted(trial, twin.switch, own, twin.unfused_ghosts(trial))

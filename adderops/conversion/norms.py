@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from adderops import torch_private
 from adderops.layers import fusible
 from adderops.layers.norms import StableBatchNorm1d, StableBatchNorm2d
 from adderops.rewriting import copy_model
@@ -16,8 +16,12 @@ from adderops.rewriting import copy_model
 _SAMPLE_MOMENTUM = 0.02
 
 
-class _AnyBatch(_BatchNorm):
+class _AnyBatch(nn.Module):
     """One value for each channel has no statistics, so it joins the running ones and is judged by them."""
+
+    _check_input_dim: Any
+    momentum: float | None
+    eps: float
 
     def forward(self, input: Tensor) -> Tensor:
         measures = isinstance(input, Tensor) and self.training and self.track_running_stats
@@ -66,7 +70,7 @@ def is_frozen_class(module: nn.Module) -> bool:
     buffers = {name for name, _ in module.named_buffers(recurse=False)}
     has_more = bool(module._modules) and not type(module).__module__.startswith("timm.")
     is_batch_norm = {"weight", "bias", "running_mean", "running_var"} <= buffers
-    return is_batch_norm and not has_more and not isinstance(module, _NormBase)
+    return is_batch_norm and not has_more and not torch_private.is_norm_with_statistics(module)
 
 
 def thawed(frozen: Any) -> nn.Module:

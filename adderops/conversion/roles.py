@@ -7,16 +7,24 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
-from adderops.conversion.dataflow import LAYERS, NORMS, SEALED
+from adderops.conversion.dataflow import LAYERS, SEALED, is_norm
 from adderops.conversion.forms import ORDINARY_TYPES
 from adderops.conversion.norms import is_frozen_class
 from adderops.conversion.sketch import Node, Sketcher, is_faint
 from adderops.rewriting import copy_model, held_modules, rewrite
 
 # Weighted layers that have no adder form.
-OTHER_LAYERS = (_ConvNd, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, nn.Embedding, nn.EmbeddingBag, *SEALED)
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+OTHER_LAYERS = (
+    *_CONVOLUTIONS,
+    nn.Bilinear,
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.Embedding,
+    nn.EmbeddingBag,
+    *SEALED,
+)
 # These hand an offset on unchanged, so a norm after them does as well.
 _TRANSPARENT = {f"{pool}{axes}d" for pool in ("max_pool", "adaptive_avg_pool") for axes in (1, 2)}
 # These give 0 for 0, and pass a gradient there, which ReLU does not.
@@ -29,7 +37,9 @@ _KEEPING_ZERO = {
 
 
 def _is_norm(module: nn.Module | None) -> bool:
-    return module is not None and (isinstance(module, (*NORMS, nn.RMSNorm)) or is_frozen_class(module))
+    return module is not None and (
+        is_norm(module) or isinstance(module, nn.RMSNorm) or is_frozen_class(module)
+    )
 
 
 def _is_weighted(node: Node) -> bool:

@@ -20,6 +20,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from adderops import torch_private
+
 # Of one call of a module. Enough for a few assertions and lengths, each with a few wrong guesses.
 _ATTEMPTS = 24
 # A question that one call asks this often is a `while` loop's, and gets the other answer.
@@ -158,8 +160,7 @@ class Sketcher(TorchFunctionMode):
             op = "weighted" if any(each.dim() > 1 for each in module.parameters()) else "call"
             vars(module)["forward"] = lambda *args, **kwargs: self.value(op, _nodes((args, kwargs)))
             return module
-        for hooks in ("_forward", "_forward_pre", "_backward", "_backward_pre"):
-            getattr(module, f"{hooks}_hooks").clear()  # the user's hooks must not see unknowns
+        torch_private.remove_hooks(module)  # the user's hooks must not see unknowns
         forward = module.forward
         if self._is_leaf(module):
             module._parameters = _Watched(module._parameters, lambda: self.inspected.add(module))
