@@ -1,6 +1,7 @@
-"""Fused Ghost layers on one backend, against torch's own operators in float64. Used as `GhostSuite` is."""
+"""Fused Ghost layers and other plans on one backend, against torch's own operators in float64. Used as `GhostSuite` is."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -9,10 +10,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import adderops
-from adderops import GhostBottleneck, GhostModule
 from adder_models import runs_as_one_plan
+from adderops import GhostBottleneck, GhostModule, backends
+from adderops.inference.stepwise import Stepwise
+from adderops.plan import serial
+from adderops.plan.plan import Maps
 from ghost_models import randomised
 from ghost_suite import LAYOUTS, layouts
+from plan_formula import evaluate, random_plan
 
 
 def block(**changes):
@@ -44,6 +49,25 @@ class FusedGhostSuite:
     def test_bottleneck(self, device, changes, layout):
         x = torch.randn(3, 6, 9, 7).contiguous(memory_format=LAYOUTS[layout])
         assert check(block(**changes), x, device).is_contiguous(memory_format=LAYOUTS[layout])
+
+    def test_random_plans(self, device):
+        backend = backends.select(None, torch.device(device), torch.float32)
+        for seed in range(self.examples):
+            builder, plan = random_plan(seed)
+            inputs = builder.inputs(2)
+            given = [Maps(tuple(x.shape), x.dtype, False) for x in inputs]
+            outputs = [
+                Maps((2, *builder.shapes[each]), torch.float32, seed % 2 == 0) for each in plan.outputs
+            ]
+            data, weights = serial.to_data(plan)
+            moved = serial.from_data(
+                json.loads(json.dumps(data)), {k: v.to(device) for k, v in weights.items()}
+            )
+            run = Stepwise(moved, backend, torch.float32).bind(given, outputs)
+            for found, wanted in zip(
+                run([x.to(device) for x in inputs]), evaluate(plan, inputs), strict=True
+            ):
+                assert (found.cpu() - wanted).abs().max() <= 3e-5 * max(1, wanted.abs().max()), seed
 
     def test_identity_shortcut(self, device):
         check(randomised(GhostBottleneck(7, 18, 7)).eval(), torch.randn(2, 7, 5, 6), device)

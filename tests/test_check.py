@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from adderops import backends, cli
+from adderops.backends.cpu.executor import Executor
 from adderops.commands import check, check_backend, check_timings
 
 # The kernel to spoil, what to do to its result, and what must then fail.
@@ -80,7 +81,8 @@ def test_a_planted_fault_is_caught(capsys, monkeypatch, kernel, spoil, finding):
 
 
 def test_a_fault_in_a_fused_ghost_kernel_is_caught(capsys, monkeypatch):
-    plant(monkeypatch, "cpu", "ghost_program.run", lambda out: out.mul_(1 + 2e-5))
+    bind = Executor.bind
+    monkeypatch.setattr(Executor, "bind", lambda *args: lambda x: [bind(*args)(x)[0].mul_(1 + 2e-5)])
     assert check_backend.report("cpu", timed=False) == 1
     assert re.search("Ghost module, fused +FAILED", capsys.readouterr().out)
 

@@ -14,8 +14,8 @@ import adderops
 from adderops.ops import pointwise as products
 from adderops.ops.ghost import ghost
 from bench import timing
-from ghost_models import randomised, step
 from fused_ghost_suite import FusedGhostSuite, assert_near
+from ghost_models import randomised, step
 from ghost_suite import DEPTHWISE, LAYOUTS, TOLERANCES, Case, GhostSuite, check, expected, layouts, run
 from native.variants import IN_PROCESS, cpu_variant  # noqa: F401
 

@@ -9,9 +9,8 @@
 Every backend gives the same sums, bit for bit.
 """
 
-import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -26,8 +25,6 @@ MAX_ZERO_POINT = 2**22 - 256
 
 
 class QuantizedKernels(Protocol):
-    """It may also have `bind`, as `FusedAdderConvKernels` may."""
-
     def forward(
         self,
         input: Tensor,
@@ -56,19 +53,3 @@ def padded_taps(weight: Tensor, unit: int) -> Tensor:
     if missing := -taps.shape[3] % unit:
         return F.pad(taps, (0, missing)).contiguous()
     return taps.clone(memory_format=torch.contiguous_format) if taps.data_ptr() % unit else taps.contiguous()
-
-
-# By the weight's id: a weak dictionary of tensors costs as much as a small layer's arithmetic.
-_packed: dict[int, tuple[Any, Any, Tensor]] = {}
-
-
-def packed(weight: Tensor, form: Hashable, pack: Callable[[], Tensor]) -> Tensor:
-    """`pack()`, kept for as long as the weight lives and stays as it is, and `form` too."""
-    counted = not weight.is_inference()  # such a tensor counts no changes, so a copy must show them
-    state = form, weight.shape, weight.stride(), weight.data_ptr(), counted and weight._version
-    known = _packed.get(id(weight))
-    if known is None or known[0] != state or not (counted or torch.equal(known[1], weight)):
-        if known is None:
-            weakref.finalize(weight, _packed.pop, id(weight), None)
-        known = _packed[id(weight)] = state, None if counted else weight.clone(), pack()
-    return known[2]

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
+from adderops import torch_private
 from adderops.inference import tracing
 from adderops.inference.dynamo import Captured
 from adderops.inference.program import Plans, Program
@@ -86,7 +86,7 @@ class PlannedForward(tracing.OwnForward):
         latest = RemovableHandle.next_id
         if self._hooks_checked != latest:
             inner = (each for child in self.module.children() for each in child.modules())
-            if any(each._forward_hooks or each._forward_pre_hooks for each in inner):
+            if any(any(torch_private.forward_hooks(each)) for each in inner):
                 return True
             self._hooks_checked = latest
         return False
@@ -105,7 +105,7 @@ def takes(module: nn.Module, args: Sequence[Any]) -> bool:
 def suits_plans(module: nn.Module, args: Sequence[Any]) -> bool:
     """Not so a call that is being recorded, transformed or hooked, or that needs gradients."""
     tensors = [adder_output.plain(each) for each in args if isinstance(each, Tensor)]
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks or not is_plain(tensors):
+    if torch_private.has_global_forward_hooks() or not is_plain(tensors):
         return False
     if torch.is_grad_enabled():  # a plan checks each of its tensors, and this spares most calls the attempt
         tensors += itertools.islice(module.parameters(), 1)

@@ -63,12 +63,12 @@ class Frozen(tracing.Sealed):
 
     def __setattr__(self, name: str, value: Any) -> None:
         source = vars(self).get("source")
-        if source is not None and name not in vars(self) and not hasattr(type(self), name):
-            # Others' code may read an attribute that does not exist yet.
-            if hasattr(source, name) or (self._signature is not None and not name.startswith("_")):
-                raise AttributeError(
-                    f"this {type(source).__name__} is frozen, so its {name} cannot change. {_REMEDY}"
-                )
+        is_new = source is not None and name not in vars(self) and not hasattr(type(self), name)
+        # Others' code may read an attribute that does not exist yet.
+        if is_new and (hasattr(source, name) or (self._signature is not None and not name.startswith("_"))):
+            raise AttributeError(
+                f"this {type(source).__name__} is frozen, so its {name} cannot change. {_REMEDY}"
+            )
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:

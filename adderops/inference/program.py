@@ -5,7 +5,7 @@ Plans are made when they are first needed, since only then are the shapes of the
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch

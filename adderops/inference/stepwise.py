@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adderops import backends
-from adderops.backends.ghost_interface import KERNEL_SIZES, STRIDES, GhostGeometry, Norm
-from adderops.backends.reference.ghost import ACTIVATE
+from adderops.backends.batch_norm_interface import Norm
+from adderops.backends.ghost_interface import KERNEL_SIZES, STRIDES, GhostGeometry
+from adderops.backends.reference.batch_norm import ACTIVATE
 from adderops.ops import fused_adder_conv, quantized
 from adderops.plan import steps
 from adderops.plan.plan import Maps, Plan, Shape

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
+from adderops import torch_private
 from adderops.conversion.norms import FeatureBatchNorm
 from adderops.inference.operations import LAYERS, LayerCall
 from adderops.inference.precision import NORMS, Narrowing
@@ -67,7 +68,7 @@ def is_quiet(module: nn.Module) -> bool:
     """Whether calling it without gradients does no more than its class's `forward` does."""
     forward = vars(module).get("forward")
     is_own = forward is None or isinstance(forward, OwnForward | Narrowing)
-    return is_own and not (module._forward_hooks or module._forward_pre_hooks)
+    return is_own and not any(torch_private.forward_hooks(module))
 
 
 def is_layer(module: nn.Module) -> bool:

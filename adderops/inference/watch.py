@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from adderops import torch_private
 
 _MEMBERS = operator.itemgetter("_modules", "_parameters", "_buffers")
-_HOOKS = operator.itemgetter("_forward_hooks", "_forward_pre_hooks")
 
 
 class WeightWatch:
@@ -39,7 +38,7 @@ class WeightWatch:
 
     def _state_of(self, weights: Sequence[Tensor]) -> list[Any]:
         return [
-            *map(torch_private.storage_address(), weights),
+            *torch_private.storage_addresses(weights),
             *map(Tensor.numel, weights),
             *map(Tensor.stride, itertools.compress(weights, self._filters)),
             *map(Tensor.storage_offset, itertools.compress(weights, self._parts)),
@@ -67,7 +66,11 @@ class ModuleWatch:
             for each in self._attributes
         ]
         self._members = [table for each in self._attributes for table in _MEMBERS(each) if table]
-        self._others = [table for each in self._attributes for table in (*_MEMBERS(each), *_HOOKS(each))]
+        self._others = [
+            table
+            for each in self._modules
+            for table in (*_MEMBERS(vars(each)), *torch_private.forward_hooks(each))
+        ]
         self._state = self._state_now()
 
     def holds(self) -> bool:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adderops.backends.reference.ghost import ACTIVATE
+from adderops.backends.reference.batch_norm import ACTIVATE
 from adderops.inference import tracing
 from adderops.layers import ghost
 from adderops.models.ghost import ConvNormAct, GhostNet

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from adderops import torch_private
 from adderops.inference.tracing import Sealed
 from adderops.layers.quantized import QuantizedLayer
 from adderops.migrations.ghost_programs import Reader, programs_of
@@ -24,10 +25,8 @@ _PLACE_KEY = re.compile(r"((?:.*\.)?)fused(\d+)\.(weight|bias|mean|scale|shift|w
 
 
 def accept_released_states(model: nn.Module) -> None:
-    hooks: Any = model._load_state_dict_pre_hooks
-    if not any(getattr(each, "hook", None) is _upgrade for each in hooks.values()):
-        # First, so that the hook of a converted model sees today's keys.
-        hooks.move_to_end(model.register_load_state_dict_pre_hook(_upgrade).id, last=False)
+    if _upgrade not in torch_private.load_state_pre_hooks(model).values():
+        torch_private.register_first_load_hook(model, _upgrade)  # a converted model's must see today's keys
 
 
 def _named_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -152,9 +151,8 @@ def _unmerge(state: State, layer: str, places: Mapping[int, Place], modules: Map
 
 def _norm_with(state: State, keys: list[str], mean: Tensor) -> str | None:
     for key in keys:
-        if key.endswith("running_mean") and (stored := state[key]).shape == mean.shape:
-            if torch.allclose(
-                stored.double(), mean.to(stored).double(), rtol=2 * torch.finfo(stored.dtype).eps
-            ):
-                return key.removesuffix("running_mean")
+        if not key.endswith("running_mean") or (stored := state[key]).shape != mean.shape:
+            continue
+        if torch.allclose(stored.double(), mean.to(stored).double(), rtol=2 * torch.finfo(stored.dtype).eps):
+            return key.removesuffix("running_mean")
     return None

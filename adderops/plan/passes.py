@@ -82,11 +82,13 @@ def _merge_epilogue(step: Step, makers: _Makers) -> Step | None:
             if _is_open(maker) or (isinstance(maker, Ghost) and maker.residual is None):
                 return replace(maker, residual=other)
     if parts == (False, False, True):
-        if isinstance(maker, Pool) and maker.reduction == "max" and step.activation in ("relu", "relu6"):
-            # These commute with a maximum, and cost nothing in an epilogue.
-            if activated := _with_activation(makers.of(maker.source), step.activation):
-                makers.steps[activated.target] = activated
-                return maker
+        # These commute with a maximum, and cost nothing in the epilogue before it.
+        commutes = (
+            isinstance(maker, Pool) and maker.reduction == "max" and step.activation in ("relu", "relu6")
+        )
+        if commutes and (activated := _with_activation(makers.of(maker.source), step.activation)):
+            makers.steps[activated.target] = activated
+            return maker
         return _with_activation(maker, step.activation)
     return None
 
@@ -120,9 +122,9 @@ def _merge_gate(step: Step, makers: _Makers) -> Step | None:
     if isinstance(maker := makers.of(step.gates), Resize):
         step = replace(step, gates=maker.source, resize=True)
     maker = makers.of(step.gates)
-    if isinstance(maker, Elementwise) and maker.activation in GATES:
-        if maker.scale is None and maker.residual is None:
-            return replace(step, gates=maker.source, function=maker.activation)
+    is_bare = isinstance(maker, Elementwise) and maker.scale is None and maker.residual is None
+    if is_bare and maker.activation in GATES:
+        return replace(step, gates=maker.source, function=maker.activation)
     return step
 
 

@@ -166,7 +166,6 @@ def _arguments(model: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str,
     if isinstance(batch, tuple | list):
         positional = [each for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
         return tuple(batch[: max(1, sum(each.default is each.empty for each in positional))]), {}
-    if isinstance(batch, Mapping):
-        if kwargs := {name: value for name, value in batch.items() if name in parameters}:
-            return (), kwargs
+    if isinstance(batch, Mapping) and parameters.keys() & batch:
+        return (), {name: value for name, value in batch.items() if name in parameters}
     return (batch,), {}

@@ -16,8 +16,8 @@ from adder_models import MAPS, Residual, assert_same, how_it_runs, runs_as_one_p
 from adder_models import block as users_block
 from adderops import AdderConv2d
 from adderops.inference.frozen import Frozen
-from ghost_models import randomised
 from fused_ghost_suite import assert_near, block
+from ghost_models import randomised
 
 
 @pytest.fixture(params=["cpu", "reference"])

@@ -9,7 +9,7 @@ import torch
 import adderops
 from adderops.backends import cpu, native
 from native.builds import PLAIN, SANITIZED, remote_library, served
-from stress import adder, exact, ghost
+from stress import adder, exact, ghost, plans
 from stress.draws import MOST_WORK, Draw
 
 # Each family's share of the seeds.
@@ -18,13 +18,11 @@ FAMILIES = {
     adder.fused: 16,
     adder.distance: 5,
     adder.quantized: 12,
-    adder.network: 0.4,
     ghost.operator: 12,
     ghost.module: 3,
-    ghost.program: 3,
     ghost.product: 5,
     ghost.stable_norm: 1,
-    adder.max_pool: 1,
+    plans.plan: 4.4,
 }
 # AVX-512 has the most kernels of its own.
 SETS = ("avx512", "avx512", "avx2", "baseline")
