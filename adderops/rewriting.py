@@ -33,7 +33,7 @@ def copy_model(model: nn.Module) -> nn.Module:
 
 
 def _rebound(memo: dict[int, Any], function: FunctionType) -> FunctionType:
-    """A deep copy shares functions, so a hook that closes over its model would go on writing to the source."""
+    """A deep copy shares functions, so a hook that closes over its model would still write to the source."""
 
     def copied(value: Any) -> Any:
         if isinstance(value, MethodType) and id(value.__self__) in memo:

@@ -118,7 +118,7 @@ def register_first_load_hook(module: nn.Module, hook: Callable[..., None]) -> No
 
 
 def lazy_clone(tensor: Tensor) -> Tensor:
-    """A copy-on-write clone, with which a fused model notices every write to a weight, through `.data` too."""
+    """A copy-on-write clone, with which a fused model notices any write to a weight, as through `.data`."""
     return torch._lazy_clone(tensor)
 
 

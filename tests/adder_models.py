@@ -71,7 +71,7 @@ def how_it_runs(fused, *inputs, **keywords):
 
 
 def calls(fused, *inputs, **keywords):
-    """The result, and for each adder step that took in a norm, its activation and whether it took a residual."""
+    """The result, and for each adder step that took in a norm, its activation and a + for a residual."""
     result, plans, _ = how_it_runs(fused, *inputs, **keywords)
     adders = [step for plan in plans for step in plan.steps if isinstance(step, steps.Adder)]
     merged = [step for step in adders if (step.scale != 1).any()]

@@ -1,4 +1,4 @@
-"""Fused Ghost layers and other plans on one backend, against torch's own operators in float64. Used as `GhostSuite` is."""
+"""Fused Ghost layers and other plans on one backend, against float64. Used as `GhostSuite` is."""
 
 import copy
 import json

@@ -184,10 +184,6 @@ def test_every_function_has_a_test():
     assert [name for name, _ in functions if f"test_{name}" not in globals()] == []
 
 
-# The system that `fuse` and `quantize` are built on.
-UNCHECKED = "fusion/", "quantization/", "layers/fused_adder.py", "layers/rewired.py", "ops/ghost_program.py"
-
-
 def private_names(source):
     """The dotted names that start at an import from torch and have a private part."""
     tree, origins = ast.parse(source), {}
@@ -213,7 +209,7 @@ def test_no_other_file_has_a_private_name():
         str(path.relative_to(PACKAGE)): private_names(path.read_text()) for path in PACKAGE.rglob("*.py")
     }
     assert "torch._C._after_autograd_keyset" in found.pop("torch_private.py")
-    assert {path: names for path, names in found.items() if names and not path.startswith(UNCHECKED)} == {}
+    assert {path: names for path, names in found.items() if names} == {}
 
 
 # Prints the name of each function of torch_private.py that runs.

@@ -45,7 +45,6 @@ def copy_for_inference(function: str, model: nn.Module) -> nn.Module:
     copy = accelerate(model)
     for name, module in copy.named_modules():
         if module.training:
-            raise ValueError(
-                f"{function} needs eval mode, but {name or 'the model'} is in training mode: call eval() first"
-            )
+            part = name or "the model"
+            raise ValueError(f"{function} needs eval mode, but {part} is in training mode: call eval() first")
     return preparation.with_fused_layers(tracing.without_plans(copy))

@@ -71,7 +71,7 @@ class _Spliced:
 
 
 class Captured:
-    """Runs one module's code through Dynamo and plans. `entry` is the function by which its children are called."""
+    """Runs one module's code through Dynamo and plans. Its children are called through `entry`."""
 
     def __init__(self, module: nn.Module, entry: Callable[..., Any]) -> None:
         self._module, self._entry = module, entry

@@ -1,4 +1,4 @@
-"""A model whose parts cannot be reached, and so need no watching, which saves a small network's call a tenth."""
+"""A model whose parts cannot be reached, and so need no watching."""
 
 from collections.abc import Callable
 from typing import Any, Self

@@ -1,4 +1,4 @@
-"""Builds a plan from torch's operations, one at a time, for tensors of known shapes. rules.py has each one."""
+"""Builds a plan from torch's operations, for tensors of known shapes. rules.py has each one."""
 
 import dataclasses
 import math

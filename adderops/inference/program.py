@@ -1,4 +1,4 @@
-"""Runs a graph of torch's operations: each run of nodes that a plan can stand for as that plan, the rest in torch.
+"""Runs a graph of torch's operations: as plans where they can stand for its nodes, and else in torch.
 
 Plans are made when they are first needed, since only then are the shapes of their inputs known.
 """
@@ -93,7 +93,7 @@ class Call:
 
 
 class Plans:
-    """What one model has prepared for one program. `sealed` has the ids of weights that nothing can change."""
+    """What one model has prepared for one program. `sealed` has the ids of weights that cannot change."""
 
     def __init__(self, sealed: Collection[int] = ()) -> None:
         self.sealed = sealed

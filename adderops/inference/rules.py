@@ -33,7 +33,7 @@ def _window(kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:
 def _layer(
     plan: Lowering, input: Any, weight: Any, axes: int, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> tuple[Value, Tensor, dict[str, Any], dict[str, Any]]:
-    """The input and weight of a layer along 0, 1 or 2 axes, its step's fields, and its result's attributes."""
+    """For a layer along 0, 1 or 2 axes: its input and weight, its step's fields, its result's attributes."""
     x = plan.maps(input, [axes + 2]) if axes else plan.value(input, as_rows=True)
     weight = plan.weight(weight)
     require(weight.dim() >= axes + 2 and weight.numel() and groups > 0, "its weight has the wrong shape")

@@ -19,7 +19,7 @@ from adderops.ops import fused_adder_conv, quantized
 from adderops.plan import steps
 from adderops.plan.plan import Maps, Plan, Shape
 
-_FUNCTIONS = ACTIVATE | {"sigmoid": torch.sigmoid, "hardsigmoid": F.hardsigmoid}
+_FUNCTIONS: dict[str, Any] = ACTIVATE | {"sigmoid": torch.sigmoid, "hardsigmoid": F.hardsigmoid}
 
 
 class Stepwise:
@@ -91,7 +91,7 @@ class Stepwise:
                     (_convolved(x, step) + residual).add_(step.bias[:, None, None])
                 )
             case steps.Elementwise():
-                if step.scale is not None:
+                if step.bias is not None and step.scale is not None and step.shift is not None:
                     x = (x + step.bias[:, None, None]) * step.scale[:, None, None] + step.shift[:, None, None]
                 total = x if residual is None else x + residual
                 return _FUNCTIONS[step.activation](total).to(self._dtype, copy=total is values[step.source])
@@ -145,7 +145,7 @@ def _is_depthwise(step: steps.Conv) -> bool:
 
 
 def _prepared(step: steps.Step, dtype: torch.dtype) -> steps.Step:
-    """Torch's convolution wants its weight in the maps' type, and our depthwise kernels want it contiguous."""
+    """Torch's convolution wants its weight in the maps' type, and our depthwise kernels a contiguous one."""
     if isinstance(step, steps.Ghost):
         return dataclasses.replace(
             step, weight=step.weight.to(dtype), cheap_weight=step.cheap_weight.contiguous()

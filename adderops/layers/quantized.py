@@ -48,8 +48,8 @@ class QuantizedAdder(FusedAdder):
     `weight_levels` is uint8 and 4-D, with sizes of 1 for the axes that a 1-D or linear layer lacks. `grid`
     holds `1 / step`, the zero point and the top level. No tensor depends on the device or instruction set.
 
-    The norm stays in the model, and `scale` and `shift` are its weight and bias. It subtracts its mean, so the
-    layer alone adds `offset` to `bias`. Without a norm, `scale` and `shift` are buffers of the layer.
+    The norm stays in the model, and `scale` and `shift` are its weight and bias. It subtracts its mean, so
+    the layer alone adds `offset` to `bias`. Without a norm, `scale` and `shift` are buffers of the layer.
     """
 
     weight_levels: Tensor
@@ -152,7 +152,10 @@ def _quantized_layer(
     shift: Tensor | None, *geometry: Any,
 ) -> Tensor:  # fmt: skip
     # The offset comes last, so that only the result is rounded to its size.
-    scale, shift = (torch.ones_like(bias), offset) if scale is None else (scale, offset * scale + shift)
+    if scale is None or shift is None:
+        scale, shift = torch.ones_like(bias), offset
+    else:
+        shift = offset * scale + shift
     return adder_output.wrap(_convolve(input, weight, grid, (bias, scale, shift), *geometry))
 
 

@@ -1,4 +1,4 @@
-"""Opens the fused and quantized models that adderops 0.2.0 stored: state dicts, pickles and exported programs.
+"""Opens the fused and quantized models that 0.2.0 stored: state dicts, pickles and exported programs.
 
 That release kept a copy of each merged norm under its adder layer, and each Ghost module as a program with
 two flat weights. Today a fused model has the modules and keys of its source.

@@ -26,6 +26,9 @@ class _FusedGhost(nn.Module):
 class _MergedAdder(nn.Module):
     """An adder layer's attributes and bias, with its places as children."""
 
+    fused0: Any
+    _parameters: Any
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         children = list(state["_modules"].values())
         places = {index: each._parameters | each._buffers for index, each in enumerate(children)}
@@ -123,7 +126,7 @@ class _LoneAdder(_MergedAdder):
 
 
 def _tuple(*fields: str) -> type:
-    return NamedTuple("Released", [(name, Any) for name in fields])  # type: ignore[misc,return-value]
+    return NamedTuple("Released", [(name, Any) for name in fields])  # type: ignore[return-value]
 
 
 _NAMES: dict[str, dict[str, Any]] = {

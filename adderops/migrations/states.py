@@ -53,11 +53,11 @@ def _upgrade(model: nn.Module, state: State, prefix: str, *rest: Any) -> None:
                 errors.append(
                     f"{name + part}dense is from a fused Ghost module of another architecture: {error}"
                 )
-    layers = dict[str, dict[int, Place]]()
+    merged = dict[str, dict[int, Place]]()
     for key in state:
         if key.startswith(prefix) and (match := _PLACE_KEY.fullmatch(key)):
-            layers.setdefault(match[1], {}).setdefault(int(match[2]), {})[match[3]] = state[key]
-    for name, places in layers.items():
+            merged.setdefault(match[1], {}).setdefault(int(match[2]), {})[match[3]] = state[key]
+    for name, places in merged.items():
         if f"{name}fused0.offset" not in state:  # which only today's quantized layers have
             _unmerge(state, name, places, modules)
 

@@ -55,7 +55,7 @@ def padding_per_side(
 def window_of(
     kernel_size: Sequence[int], stride: Size, padding: str | Size, dilation: Size
 ) -> tuple[tuple[int, ...], ...]:
-    """The kernel, stride, padding on each side and dilation of a layer along up to two axes, as those of two."""
+    """The kernel, stride, padding on each side and dilation of a layer along up to two axes, as 2-D ones."""
     axes = len(kernel_size)
     ones, zeros = (1,) * (2 - axes), (0,) * (2 - axes)
     if not axes:

@@ -5,7 +5,7 @@ pixels and a vector is one pixel, so a linear layer is a 1x1 convolution. No ste
 value, and none fixes a size but that of its weights. Weights are float32, or all float64.
 """
 
-import dataclasses
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
@@ -34,10 +34,7 @@ class Window(NamedTuple):
         )
 
 
-_step = dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-
-
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Step:
     """Makes the value `target` from the value `source`, which the formulas call `x`."""
 
@@ -57,7 +54,7 @@ def _as_tuple(values: int | tuple[int, ...]) -> tuple[int, ...]:
     return values if isinstance(values, tuple) else (values,)
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class WithEpilogue(Step):
     residual: int | None = None  # has the target's shape
     activation: str = "identity"
@@ -65,7 +62,7 @@ class WithEpilogue(Step):
     READS = "source", "residual"
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Conv(WithEpilogue):
     """`activation(conv2d(x, weight) + bias + residual)`, with any number of groups."""
 
@@ -75,7 +72,7 @@ class Conv(WithEpilogue):
     groups: int = 1
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Adder(WithEpilogue):
     """`activation((bias - sum(abs(x - weight))) * scale + shift + residual)`.
 
@@ -91,7 +88,7 @@ class Adder(WithEpilogue):
     groups: int = 1
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Ghost(WithEpilogue):
     """A Ghost module, whose residual comes after its activation:
 
@@ -109,16 +106,16 @@ class Ghost(WithEpilogue):
     window: Window = Window()
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Elementwise(WithEpilogue):
-    """`activation((x + bias) * scale + shift + residual)`. The three vectors are there together, or absent."""
+    """`activation((x + bias) * scale + shift + residual)`. It has all three vectors, or none."""
 
     bias: Tensor | None = None
     scale: Tensor | None = None
     shift: Tensor | None = None
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Gate(Step):
     """`x * function(gates)`. The gates have the channels of `x`, and either one pixel or its size.
 
@@ -132,9 +129,9 @@ class Gate(Step):
     READS = "source", "gates"
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Pool(Step):
-    """As torch's `max_pool2d` and `avg_pool2d`, without dilation. Without a window it takes each whole map."""
+    """As torch's `max_pool2d` and `avg_pool2d`, without dilation. Without a window it takes whole maps."""
 
     reduction: str  # "max" or "mean"
     window: Window | None = None  # opposite sides have equal padding, of at most half the kernel
@@ -142,7 +139,7 @@ class Pool(Step):
     count_include_pad: bool = True
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Concat(Step):
     """The channels of `source`, and then those of the `others`."""
 
@@ -151,7 +148,7 @@ class Concat(Step):
     READS = "source", "others"
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Slice(Step):
     """`x[:, start:stop]`, which is not empty."""
 
@@ -159,7 +156,7 @@ class Slice(Step):
     stop: int
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Resize(Step):
     """As torch's `interpolate(x, size)` by nearest neighbours. The size is given by one of three fields."""
 
@@ -170,7 +167,7 @@ class Resize(Step):
     READS = "source", "like"
 
 
-@_step
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Flatten(Step):
     """To `(N, C * H * W, 1, 1)`, in the order of torch's `flatten`."""
 

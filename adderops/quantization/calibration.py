@@ -89,7 +89,7 @@ def _windows(window: Window, maps: Tensor, sample: Tensor, *place: Tensor) -> Te
 
 
 class _Observer(nn.Module):
-    """Stands in a layer's place, to see which of its attributes the model reads, and what takes its output."""
+    """Stands in a layer's place, to see which attributes the model reads, and what takes the output."""
 
     def __init__(self, seen: Observation) -> None:
         super().__init__()

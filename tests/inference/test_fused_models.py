@@ -174,7 +174,7 @@ def test_the_state_of_an_unfused_model_loads_too(model, x, assign):
 
 def test_a_state_of_another_architecture_is_refused():
     state = adderops.fuse(adderops.GhostModule(72, 16, 1).eval()).state_dict()
-    with pytest.raises(RuntimeError, match="size mismatch for primary_conv.0.weight"):
+    with pytest.raises(RuntimeError, match="size mismatch for primary_conv"):
         adderops.fuse(adderops.GhostModule(8, 16, 3).eval()).load_state_dict(state)
 
 
