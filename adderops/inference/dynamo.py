@@ -17,7 +17,8 @@ from adderops import torch_private
 from adderops.inference import tracing
 from adderops.inference.program import Plans, Program
 from adderops.inference.watch import ModuleWatch
-from adderops.ops import capture
+from adderops.ops import capture, layout
+from adderops.ops.dispatch import library
 
 _serial = itertools.count()
 # A graph can name a module only by a number.
@@ -37,6 +38,28 @@ def sealed_call(number: int, *args: Tensor) -> Tensor:
         id(each): args[0].new_empty_strided(each.shape, each.stride(), dtype=each.dtype) for each in weights
     }
     return copy.deepcopy(source, fakes)(*args)
+
+
+def _in_layout_of(input: Tensor, output: Tensor) -> Tensor:
+    """A compiler must know the strides beforehand."""
+    is_maps = input.dim() == output.dim() == 4
+    return output.contiguous(
+        memory_format=layout.memory_format(input) if is_maps else torch.contiguous_format
+    )
+
+
+# How a user's own torch.compile calls a frozen module. Its disk cache tells modules apart by `architecture`.
+library.define("frozen(Tensor[] inputs, int number, str architecture) -> Tensor")
+library.impl(
+    "frozen",
+    lambda inputs, number, _: _in_layout_of(inputs[0], _sealed[number].forward(*inputs)),
+    "CompositeExplicitAutograd",
+)
+torch.library.register_fake(
+    "adderops::frozen",
+    lambda inputs, number, _: _in_layout_of(inputs[0], sealed_call(number, *inputs)),
+    lib=library,
+)
 
 
 class _Graph:

@@ -1,5 +1,6 @@
 """A model whose parts cannot be reached, and so need no watching."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from torch import Tensor, fx, nn
 from adderops.inference import dynamo, forward, tracing
 from adderops.inference.exporting import Exported, signature
 from adderops.ops import capture
+from adderops.ops.dispatch import is_exporting
 
 _REMEDY = "Change the model that was given to fuse, and fuse it again"
 
@@ -23,6 +25,10 @@ class Frozen(tracing.Sealed):
         vars(self).update(source=source.requires_grad_(False), is_exposed=False, _runners={})
         vars(self).update(_signature=example and (signature(example) or ()), _number=dynamo.number_for(self))
 
+        # Only a Sequential can end with a layer that returns something else than a new tensor.
+        is_ours = type(source) in tracing.CONTAINERS - {nn.Sequential}
+        self._architecture = is_ours and hashlib.sha256(repr(source).encode()).hexdigest()
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         forward.check_eval(self)
         if torch.compiler.is_dynamo_compiling():
@@ -31,6 +37,8 @@ class Frozen(tracing.Sealed):
             )
             if capture.is_active() and is_known:
                 return dynamo.sealed_call(self._number, *args)
+            if is_known and self._architecture and _is_plain_inference(args):
+                return torch.ops.adderops.frozen(list(args), self._number, self._architecture)
         elif args and isinstance(args[0], fx.Proxy):
             tracer: Any = args[0].tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
@@ -111,3 +119,9 @@ class Frozen(tracing.Sealed):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runners": {}, "_epoch": None, "is_exposed": False}
+
+
+def _is_plain_inference(args: tuple[Tensor, ...]) -> bool:
+    """Whether one operator without derivatives, which only this process knows, may stand for the call."""
+    needs_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in args)
+    return not (needs_gradients or is_exporting() or torch.is_autocast_enabled(args[0].device.type))

@@ -56,7 +56,7 @@ def _is_users(name: str, value: Any) -> bool:
 
 
 class ModuleWatch:
-    """Covers each module's class, attributes, children, parameters, buffers and hooks, but not their values."""
+    """Covers each module's class, attributes, children and hooks, and which tensors it has."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._modules = list(dict.fromkeys(modules))

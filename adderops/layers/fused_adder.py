@@ -11,6 +11,7 @@ from adderops import functional
 from adderops.layers.adder import pad_sides
 from adderops.ops import adder_output
 from adderops.ops.arguments import padding_per_side
+from adderops.ops.dispatch import library
 
 # Of a layer along 0, 1 or 2 axes, with a number for each axis. `same` stands for `padding="same"`.
 GEOMETRY = "int[] stride, int[] padding, bool same, int[] dilation, int groups"
@@ -85,7 +86,6 @@ def _adder_layer(
 
 
 # Dynamo and torch.export keep a composite operator as one node.
-library = torch.library.Library("adderops", "FRAGMENT")
 library.define(
     f"adder_layer(Tensor input, Tensor weight, Tensor? bias, {GEOMETRY}, bool centred, str input_grad, "
     "str weight_grad) -> Tensor"

@@ -20,6 +20,7 @@ from adderops.inference import tracing
 from adderops.layers import ghost
 from adderops.models.ghost import ConvNormAct, GhostNet
 from adderops.ops import layout
+from adderops.ops.dispatch import library
 
 
 class _Step(NamedTuple):
@@ -176,6 +177,5 @@ def _exported(input: Tensor, dense: Tensor, fine: Tensor, text: str, backend: st
     )
 
 
-_library = torch.library.Library("adderops", "FRAGMENT")
-_library.define("ghost_program(Tensor input, Tensor dense, Tensor fine, str program, str? backend) -> Tensor")
-_library.impl("ghost_program", _exported, "CompositeImplicitAutograd")
+library.define("ghost_program(Tensor input, Tensor dense, Tensor fine, str program, str? backend) -> Tensor")
+library.impl("ghost_program", _exported, "CompositeImplicitAutograd")

@@ -34,6 +34,9 @@ class Window(NamedTuple):
         )
 
 
+ONE_PIXEL = Window()
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Step:
     """Makes the value `target` from the value `source`, which the formulas call `x`."""
@@ -68,7 +71,7 @@ class Conv(WithEpilogue):
 
     weight: Tensor  # (out, in / groups, *kernel)
     bias: Tensor
-    window: Window = Window()
+    window: Window = ONE_PIXEL
     groups: int = 1
 
 
@@ -84,7 +87,7 @@ class Adder(WithEpilogue):
     scale: Tensor
     shift: Tensor
     grid: Tensor | None = None
-    window: Window = Window()
+    window: Window = ONE_PIXEL
     groups: int = 1
 
 
@@ -103,7 +106,7 @@ class Ghost(WithEpilogue):
     cheap_weight: Tensor  # (primary * multiplier, 1, height, width)
     cheap_bias: Tensor
     channels: int  # at least `primary`
-    window: Window = Window()
+    window: Window = ONE_PIXEL
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

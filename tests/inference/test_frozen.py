@@ -145,6 +145,15 @@ def test_writes_to_the_state_take_effect(around):
     assert_near(fused.double()(x.double()), model(x.double()), 1e-6)
 
 
+@torch.no_grad()
+def test_torch_compile_calls_its_plan():
+    fused, x, graphs = adderops.fuse(block()), torch.randn(2, 6, 9, 8), []
+    compiled = torch.compile(fused, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    assert runs_as_one_plan(compiled, x)
+    assert "adderops.frozen" in graphs[0].code
+    torch.library.opcheck(torch.ops.adderops.frozen, ([x], fused._number, ""))
+
+
 def test_a_frozen_module_refuses_changes():
     fused = adderops.fuse(block())
     assert (type(fused), fused.stride) == (Frozen, 2)
