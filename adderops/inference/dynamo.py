@@ -4,6 +4,7 @@ A frozen module needs no guards. Dynamo records it as one call, which its own tr
 """
 
 import copy
+import functools
 import itertools
 import types
 import weakref
@@ -40,26 +41,19 @@ def sealed_call(number: int, *args: Tensor) -> Tensor:
     return copy.deepcopy(source, fakes)(*args)
 
 
-def _in_layout_of(input: Tensor, output: Tensor) -> Tensor:
-    """A compiler must know the strides beforehand."""
-    is_maps = input.dim() == output.dim() == 4
-    return output.contiguous(
-        memory_format=layout.memory_format(input) if is_maps else torch.contiguous_format
+def _frozen(is_fake: bool, inputs: Sequence[Tensor], number: int, _architecture: str) -> Tensor:
+    """In the input's layout, since a compiler must know the strides beforehand."""
+    output = sealed_call(number, *inputs) if is_fake else _sealed[number].forward(*inputs)
+    is_maps = inputs[0].dim() == output.dim() == 4
+    return (
+        output.contiguous(memory_format=layout.memory_format(inputs[0])) if is_maps else output.contiguous()
     )
 
 
 # How a user's own torch.compile calls a frozen module. Its disk cache tells modules apart by `architecture`.
 library.define("frozen(Tensor[] inputs, int number, str architecture) -> Tensor")
-library.impl(
-    "frozen",
-    lambda inputs, number, _: _in_layout_of(inputs[0], _sealed[number].forward(*inputs)),
-    "CompositeExplicitAutograd",
-)
-torch.library.register_fake(
-    "adderops::frozen",
-    lambda inputs, number, _: _in_layout_of(inputs[0], sealed_call(number, *inputs)),
-    lib=library,
-)
+library.impl("frozen", functools.partial(_frozen, False), "CompositeExplicitAutograd")
+torch.library.register_fake("adderops::frozen", functools.partial(_frozen, True), lib=library)
 
 
 class _Graph:

@@ -62,7 +62,7 @@ def _contenders(theirs: nn.Module, x: Tensor, training: bool) -> dict[str, Conte
             contenders[name + suffix] = task(*arranged(model, x, layout))
     if training:
         return contenders | {"compile": task(*arranged(theirs, x, torch.channels_last), baselines.compiled)}
-    contenders["fused"] = task(*arranged(theirs, x, torch.channels_last), adderops.fuse)
+    contenders["fused"] = task(*arranged(theirs, x, torch.channels_last), partial(adderops.fuse, report=None))
     contenders["compile"] = baselines.frozen(*arranged(theirs, x, torch.channels_last))
     return contenders | (baselines.runtimes(theirs, x) if x.is_cpu else {})
 

@@ -48,7 +48,7 @@ def _models(name: str, batch: int, device: torch.device) -> tuple[nn.Module, nn.
 
 def _inference(session: Session, case: str, ours: nn.Module, theirs: nn.Module, x: Tensor) -> Row:
     contenders = {
-        "fused": baselines.inference(ours, x, adderops.fuse),
+        "fused": baselines.inference(ours, x, partial(adderops.fuse, report=None)),
         "unfused": baselines.inference(ours, x),
     }
     if x.is_cuda:

@@ -67,10 +67,10 @@ def _inference(model: nn.Module, x: Tensor, layout: str, prepare: Callable[[Any]
 
 def _networks(network: Network, batch: int) -> dict[str, Contender]:
     x, everyone = network.images[:batch], {}
-    quantize = partial(adderops.quantize, batches=network.images.split(64))
+    quantize = partial(adderops.quantize, batches=network.images.split(64), report=None)
     for layout in shapes.LAYOUTS:
         everyone[f"quantized {layout}"] = _inference(network.model, x, layout, quantize)
-    everyone["fused"] = _inference(network.model, x, "nhwc", adderops.fuse)
+    everyone["fused"] = _inference(network.model, x, "nhwc", partial(adderops.fuse, report=None))
     everyone["conv nhwc"] = _inference(network.twin, x, "nhwc", folded)
     frozen = baselines.frozen(*baselines.arranged(network.twin, x, torch.channels_last))
     everyone["conv compiled"] = baselines.graphed(frozen) if x.is_cuda else frozen
@@ -119,7 +119,10 @@ def _converted(session: Session) -> None:
             continue
         model, x = converted.converted(name, session.device)
         forms, seconds = {}, {}
-        for form, make in (("quantized", partial(adderops.quantize, batches=x)), ("fused", adderops.fuse)):
+        for form, make in (
+            ("quantized", partial(adderops.quantize, batches=x, report=None)),
+            ("fused", partial(adderops.fuse, report=None)),
+        ):
             start = time.perf_counter()
             forms[form] = make(model)
             seconds[f"s until {form}"] = time.perf_counter() - start
