@@ -1,6 +1,7 @@
 """GhostNet's modules beside timm's, and the cheap operator alone beside a copy of as many bytes."""
 
 import functools
+from functools import partial
 
 import torch
 from timm.models import ghostnet as timm_ghostnet

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import timm
@@ -50,6 +51,8 @@ def _inference(session: Session, case: str, ours: nn.Module, theirs: nn.Module, 
     contenders = {
         "fused": baselines.inference(ours, x, partial(adderops.fuse, report=None)),
         "unfused": baselines.inference(ours, x),
+        "fused timm": baselines.inference(theirs, x, partial(adderops.fuse, report=None)),
+        "fused timm, example": baselines.inference(theirs, x, partial(adderops.fuse, example=x, report=None)),
     }
     if x.is_cuda:
         contenders["triton fused"] = _on_triton(contenders["fused"])
