@@ -40,6 +40,22 @@ def network(seed):
     return model.eval()
 
 
+def narrowed(form, seed):
+    """In bfloat16, where only 0.2.0's copies of the norms kept their precision. It also has attention."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(adderops.GhostBottleneck(3, 6, 4, mode="attn"), BasicBlock(4, 4, 1, "adder"))
+    model[1].conv1.bias = nn.Parameter(torch.randn(4) + 300)
+    torch.optim.swa_utils.update_bn([torch.randn(64, 3, 6, 6)], model)
+    return FORMS[form](model.eval()).bfloat16()
+
+
+def write_narrowed(folder):
+    for form in ("fused", "quantized"):
+        model = narrowed(form, 0)
+        stored = {"state": model.state_dict(), "model": model, "output": model(INPUT.bfloat16()).detach()}
+        torch.save(stored, folder / f"{form}_bfloat16.pt")
+
+
 def write(folder):
     folder.mkdir(parents=True)
     for name, change in FORMS.items():
@@ -56,3 +72,4 @@ def write(folder):
 
 if __name__ == "__main__":
     write(Path(sys.argv[1]))
+    write_narrowed(Path(sys.argv[1]))
