@@ -26,6 +26,7 @@ _LAYER_ETA, _USER_ETA = "_adderops_layer_eta", "_adderops_eta"
 # The weight, and what pruning, spectral_norm and weight_norm put in its place.
 _WEIGHT_NAMES = ("weight", "weight_orig", "weight_g", "weight_v")
 
+_HAS_DISTRIBUTED = torch.distributed.is_available()
 # The modules of the DDP communication hooks that update weights themselves, with no optimizer step.
 _STEPPING_HOOKS = (".ddp_zero_hook", ".optimizer_overlap_hooks")
 
@@ -103,9 +104,7 @@ class AdaptiveRateModule(nn.Module):
 
     def check_optimizer(self) -> None:
         """For `forward` to call, since an optimizer inside DDP's backward pass shows nowhere else."""
-        if is_dynamo_compiling() or not (
-            torch.distributed.is_available() and torch.distributed.is_initialized()
-        ):
+        if is_dynamo_compiling() or not (_HAS_DISTRIBUTED and torch.distributed.is_initialized()):
             return
         hooks = (getattr(hook, "__module__", "") for hook in torch_private.ddp_communication_hooks())
         if self.eta is not None and any(module.endswith(_STEPPING_HOOKS) for module in hooks):

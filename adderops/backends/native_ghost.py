@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from ctypes import c_double, c_int64
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,12 +72,15 @@ def ghost_tensors(
     weight: Tensor | None,
     residual: Tensor | None,
     output: Tensor,
-    first: Norm,
-    second: Norm,
+    first: Sequence[Any],
+    second: Sequence[Any],
     gradients: GhostGradients | None = None,
     workspace: Tensor | None = None,
     running: tuple[Running, Running] = UNTRACKED,
 ) -> tuple[Tensor | None, ...]:
-    """In the order of adderops_ghost_tensors. In the backward pass `output` is the output's gradient."""
+    """In the order of adderops_ghost_tensors. In the backward pass `output` is the output's gradient.
+
+    `first` and `second` begin with a norm's four tensors, as a `Norm` does.
+    """
     results = *(gradients or (None,) * 6), workspace, *running[0][:3], *running[1][:3]
     return input, weight, residual, output, *first[:4], *second[:4], *results

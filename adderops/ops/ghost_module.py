@@ -1,7 +1,7 @@
 """A 1x1 convolution followed by the Ghost operator, on the CPU backend. Inference takes one kernel."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -52,15 +52,12 @@ def _allocate(tensors: Tensors, options: _Options) -> Tensors:
 
 
 def _bind(tensors: Tensors, results: Tensors, options: _Options) -> Launch:
-    kernels = ghost_call.kernels_for(results[0], options.ghost)
-    geometry = ghost_call.geometry_of(tensors[0], options.ghost)
-
-    def launch(*tensors: Any) -> None:
-        input, weight, residual, *vectors, conv, out = tensors
-        norms = ghost_call.norms_of(vectors, options.ghost)
-        kernels.module_forward(input, conv, weight, residual, *norms, geometry, out)
-
-    return launch
+    (input, weight, _, *vectors, conv), (out,) = tensors, results
+    norms, geometry = (
+        ghost_call.norms_of(vectors, options.ghost),
+        ghost_call.geometry_of(input, options.ghost),
+    )
+    return ghost_call.kernels_for(out, options.ghost).bind_module(input, conv, weight, *norms, geometry, out)
 
 
 _INFERENCE = Implementation(_Options, _allocate, _bind, ghost_call.arrange)

@@ -1,6 +1,8 @@
 """The Ghost operator through csrc/cpu/ghost."""
 
 import ctypes
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,18 +55,25 @@ def backward(
     )
 
 
-def module_forward(
+def bind_module(
     input: Tensor,
     conv: Tensor,
     weight: Tensor,
-    residual: Tensor | None,
     first: Norm,
     second: Norm,
     geometry: GhostGeometry,
     out: Tensor,
-) -> None:
-    """`forward` on the 1x1 convolution of `input`, without batch statistics. Either may be 16-bit."""
+) -> Callable[..., None]:
+    """`forward` on the 1x1 convolution of `input`, without batch statistics. Either may be 16-bit.
+
+    The launch takes the input, the weight, the residual, the norms' eight tensors, `conv` and `out`.
+    """
     ghost = ghost_params(input, weight, out, first, second, geometry, channels=conv.shape[0])
     params = _GhostModule(ghost, input.shape[1], DTYPES.index(input.dtype))
-    tensors = ghost_tensors(input, weight, residual, out, first, second)
-    cpu.call("adderops_ghost_module_forward", params, (*tensors, conv))
+
+    def launch(input: Tensor, weight: Tensor, residual: Tensor | None, *rest: Any) -> None:
+        *vectors, conv, out = rest
+        tensors = ghost_tensors(input, weight, residual, out, vectors[:4], vectors[4:])
+        cpu.call("adderops_ghost_module_forward", params, (*tensors, conv))
+
+    return launch
