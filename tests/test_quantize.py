@@ -404,7 +404,9 @@ def test_operator_registration_and_portable_form():
         torch.library.opcheck(
             operator.forward.overload, (*tensors, *options), test_utils=("test_schema", "test_faketensor")
         )
-        torch.testing.assert_close(operator._portable(tensors, options), operator.forward(tensors, options))
+        torch.testing.assert_close(
+            operator._portable(tensors, operator.Options(*options)), operator.forward(tensors, options)
+        )
 
 
 @on_fast_backends
