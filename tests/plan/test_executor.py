@@ -66,7 +66,7 @@ def check_random(seed, **options):
     inputs = [laid_out(x.to(chance.choice(dtypes)), chance.random() < 0.5) for x in inputs]
     layouts = [chance.random() < 0.5 for _ in plan.outputs]
     dtypes = chance.choices(dtypes, k=len(layouts))
-    check(plan, inputs, dtypes, layouts, chance.randint(1, 3), f"seed {seed}")
+    check(plan, inputs, dtypes, layouts, chance.choice([1, 2, 3, 7]), f"seed {seed}")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -123,6 +123,13 @@ def network(seed=0):
 def test_groups_of_samples(batch, threads):
     builder = network()
     check(builder.plan(), builder.inputs(batch), threads=threads)
+
+
+def test_a_streamed_part_leaves_the_rest_of_its_concatenation():
+    builder = Builder(0, [(4, 260, 260)])  # the Ghost kernels stream results of 16 MB
+    parts = builder.conv(0, 4, Window()), builder.ghost(0, 32, Window(), 1, (3, 3), 64)
+    builder.add(steps.Pool, builder.add(steps.Concat, parts[0], others=parts[1:]), reduction="mean")
+    check(builder.plan(), builder.inputs(1))
 
 
 def test_failed_allocations_are_reported(monkeypatch):

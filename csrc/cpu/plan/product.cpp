@@ -23,6 +23,8 @@ constexpr int64_t kLeastBoxRows = 4;
 constexpr int64_t kChunkDepth = kVectorBytes == 64 ? 144 : 288;
 // Larger weights may have left L2 since their last use, so they are prefetched.
 constexpr int64_t kNearWeightBytes = 32 << 10;
+// Fetching a weight takes about as long as its terms for this many pixels.
+constexpr int64_t kFetchPixels = 4;
 // An edge gets its own region if its pixels fill their tiles. Columns also split off corners, which never do.
 constexpr int64_t kLeastEdgePixels[2] = {7, 12};
 // Shorter windows save less than their regions cost, and wider ones would have too many.
@@ -80,16 +82,31 @@ private:
     parts[2] = std::max<int64_t>(1, width * least_rows / pixels);
     parts[1] = ceil_div(height, std::max(least_rows, pixels * parts[2] / width));
     parts[0] = ceil_div(batch, std::max<int64_t>(1, pixels / (height * width)));
-    if (grid_.tiles() % threads_ == 0 || grid_.tiles() >= 8 * threads_)
-      return;
-    // Threads that share a box each read all its input, and those that share panels all their weights.
-    const int64_t panels = step_.groups * panels_.count;
-    const bool even = panels % threads_ == 0 || panels >= 4 * threads_;
-    if (!even || weight_bytes_ < 2 * batch * height * width * pixel_bytes) {
-      const int axis = batch >= 4 * threads_ || batch % threads_ == 0 ? 0 : height >= threads_ ? 1 : 2;
-      parts[axis] = std::min(grid_.sizes[axis], round_up(parts[axis], threads_));
+    if (threads_ > 1 && grid_.tiles() < 8 * threads_)
+      balance(pixel_bytes);
+  }
+
+  // Threads that share a box each copy all its input, and those that take smaller boxes each fetch all the
+  // weights. This keeps the mix whose slowest thread has the fewest vector operations.
+  void balance(int64_t pixel_bytes) {
+    const Grid whole = grid_;
+    const int64_t panels = step_.groups * panels_.count, batch = whole.sizes[0];
+    double least = INFINITY;
+    for (int64_t shares = 1; shares <= std::min(panels, threads_); ++shares) {
+      Grid grid = whole;
+      if (const int64_t boxes = threads_ / shares; grid.tiles() % boxes) {
+        const int axis = batch >= 4 * boxes || batch % boxes == 0 || whole.sizes[1] * whole.sizes[2] == 1 ? 0
+                         : whole.sizes[1] > 1                                                             ? 1
+                                                                                                          : 2;
+        grid.parts[axis] = std::min(grid.sizes[axis], round_up(grid.parts[axis], boxes));
+      }
+      const int64_t pixels = size(grid.box(0));
+      const double vectors = double(ceil_div(panels, shares)) * panels_.vectors / panels_.count;
+      const double task =
+          vectors * depth_ * (pixels + kFetchPixels) + ghost::moving<T>(pixels * pixel_bytes / sizeof(T));
+      if (const double slowest = task * ceil_div(grid.tiles() * shares, threads_); slowest < least)
+        least = slowest, grid_ = grid, shares_ = shares;
     }
-    shares_ = std::min(panels, threads_ / std::gcd(threads_, grid_.tiles()));
   }
 
   // Returns how many there are. `edge` is the number of the box's pixels in one row or column.
