@@ -141,15 +141,9 @@ class Executor:
         views = arena.views(plan.steps, shapes, shapes.keys() - storage.keys() - planar)
         lifetimes = arena.lifetimes(plan.steps, views)
 
-        # Each stage has an arena. The last is for the values that pass from one stage to another.
         ranges = self._stage_steps(shapes) if batch > 1 else [range(len(plan.steps))]
-        stage_of = [stage for stage, indices in enumerate(ranges) for _ in indices]
-        sizes: list[dict[int, int]] = [{} for _ in range(len(ranges) + 1)]
-        for value, lifetime in lifetimes.items():
-            if value not in storage:
-                stage = stage_of[lifetime.start]
-                sizes[stage if stage == stage_of[lifetime[-1]] else -1][value] = math.prod(shapes[value])
-        arenas = [arena.place(each, lifetimes, _LINE) for each in sizes]
+        sizes = {value: math.prod(shapes[value]) for value in lifetimes if value not in storage}
+        arenas = _arenas(ranges, sizes, lifetimes)
         for each in arenas:
             place = _BATCH_ARENA if each is arenas[-1] else _GROUP_ARENA
             for value, offset in each.offsets.items():
@@ -223,9 +217,8 @@ def _with_output_copies(plan: Plan) -> tuple[Plan, dict[int, int]]:
         extended.append(step)
         if step.target in copies:
             extended.append(steps.Concat(source=step.target, others=(), target=copies[step.target]))
-    return Plan(
-        plan.inputs, tuple(extended), tuple(copies.get(value, value) for value in plan.outputs)
-    ), copies
+    outputs = tuple(copies.get(value, value) for value in plan.outputs)
+    return Plan(plan.inputs, tuple(extended), outputs), copies
 
 
 def _planar_values(plan: Plan, shapes: dict[int, Shape], given: dict[int, _Storage]) -> set[int]:
@@ -244,6 +237,20 @@ def _keeps_planes(step: Step) -> bool:
         case steps.Pool():
             return step.reduction == "max"
     return isinstance(step, steps.Elementwise)
+
+
+def _arenas(stages: list[range], sizes: dict[int, int], lifetimes: dict[int, range]) -> list[arena.Arena]:
+    """One for each stage, and a last one for the values that pass from one stage to another."""
+    stage_of = [stage for stage, indices in enumerate(stages) for _ in indices]
+    # Groups are at different steps at the same time, so a value that they share lives through whole stages.
+    spans = {
+        value: range(stage_of[lifetimes[value][0]], stage_of[lifetimes[value][-1]] + 1) for value in sizes
+    }
+    own: list[dict[int, int]] = [{} for _ in stages]
+    passed: dict[int, int] = {}
+    for value, span in spans.items():
+        (own[span.start] if len(span) == 1 else passed)[value] = sizes[value]
+    return [*(arena.place(each, lifetimes, _LINE) for each in own), arena.place(passed, spans, _LINE)]
 
 
 def _values_of(step: Step) -> tuple[int, ...]:

@@ -23,7 +23,12 @@ Method choose(const adderops_plan_step &step) {
   };
   // The Ghost operator adds its residual after the activation.
   const bool in_order = step.other < 0 || step.activation == ADDEROPS_IDENTITY;
-  if (fits(0) && fits(1) && step.stride[0] == step.stride[1] && step.stride[0] <= 2 && in_order)
+  // It also crosses the maps once for each vector of channels, which few terms on parts of lines do not
+  // repay.
+  const bool sparse = kVectorBytes < ghost::kLine && step.stride[0] == 2 &&
+                      step.kernel[0] * step.kernel[1] <= 9 && step.weight.sizes[0] == step.groups &&
+                      step.groups >= 6 * kLanes<float>;
+  if (!sparse && fits(0) && fits(1) && step.stride[0] == step.stride[1] && step.stride[0] <= 2 && in_order)
     return Method::kCheap;
   return step.weight.sizes[0] == step.groups ? Method::kDepthwise : Method::kProduct;
 }
