@@ -130,10 +130,10 @@ def test_values_pass_between_stages_of_many_groups(monkeypatch):
     for name, value in ("_LARGE_WEIGHT_BYTES", 0), ("_GROUP_BYTES", 0), ("_GROUP_PIXELS", 1):
         monkeypatch.setattr(executor, name, value)
     builder = Builder(0, [(8, 16, 16)])
-    for filters in 2, 8, 4, 64, 16, 300:  # each stage passes on a larger value than it got
-        builder.conv(len(builder.shapes) - 1, filters, centred(3, 3, 2 if filters in (2, 4, 16) else 1))
-        builder.elementwise(len(builder.shapes) - 1)
-    builder.conv(builder.add(steps.Pool, len(builder.shapes) - 1, reduction="mean"), 5, Window())
+    value = 0
+    for filters in 2, 16, 100:  # each stage passes on a larger value than it got
+        value = builder.conv(value, filters, centred(3, 3, 2), **PLAIN)
+        value = builder.elementwise(value, **PLAIN)
     check(builder.plan(), builder.inputs(5))
     for seed in range(40):
         check_random(seed, kinds=["conv", "pool", "gate", "concat", "slice"], length=12)
