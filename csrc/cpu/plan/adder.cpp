@@ -4,7 +4,7 @@
 //
 //     (bias - sum |x - w|) * scale = (sum min(x, w) - sum x / 2 + (bias - sum w) / 2) * (2 * scale).
 //
-// Any other runs on the kernels of the eager operator, as do large maps that suit pixel lanes.
+// Any other runs on the kernels of the eager operator, as do a few shapes that suit those better.
 #include "cpu/adder/epilogue.h"
 #include "cpu/adder/filters.h"
 #include "cpu/plan/product.h"
@@ -32,8 +32,10 @@ struct PackedAdder {
   }
 };
 
-template <class T> bool suits_pixel_lanes(const StepCall<T> &call) {
+template <class T> bool suits_eager_kernels(const StepCall<T> &call) {
   const Value<T> &source = call.source, &target = call.target;
+  if (source.batch * source.pixels() <= 2 && call.step.kernel[0] * call.step.kernel[1] == 1)
+    return true; // so few rows wait for the weights, and several filters stream faster than one panel
   if (target.is_planar() && source.pixel == 1 && call.step.stride[1] == 1 && target.pixels() > kManyPixels)
     return true; // panels would transpose both ways
   // A panel of one vector loads a value for every term, which pays only on rows that it need not transpose.
@@ -100,7 +102,7 @@ int64_t Steps<T>::pack_adder(const adderops_plan_step &step, const adderops_plan
 template <class T> void Steps<T>::adder(const StepCall<T> &call) {
   const adderops_plan_weights &weights = call.weights;
   if constexpr (sizeof(T) == 4)
-    if (const T *const packed = call.packed(); packed && !suits_pixel_lanes(call)) {
+    if (const T *const packed = call.packed(); packed && !suits_eager_kernels(call)) {
       const PackedAdder at(call.step);
       return sum_minima(packed, packed + at.padded_terms, {call, packed + at.bias, packed + at.scale});
     }
