@@ -187,6 +187,19 @@ def test_non_finite_values_reach_exactly_their_windows(kind, value):
             assert torch.equal(result[::2], usual[::2]), f"seed {seed}"
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("window", [None, centred(3, 3, 2)])
+@pytest.mark.parametrize("reduction", ["max", "mean"])
+def test_pools_of_negative_maps_with_nan(cpu_variant, reduction, window, channels_last):  # noqa: F811
+    builder = Builder(0, [(19, 23, 27)])
+    builder.add(steps.Pool, 0, reduction=reduction, window=window)
+    x = builder.inputs(2)[0] - 10
+    x[0, 0, 0, 0] = x[0, 5, 11, 13] = x[1, -1, -1, -1] = math.nan
+    inputs = [laid_out(x, channels_last)]
+    (result,), (expected,) = bound(builder.plan(), inputs)(inputs), evaluate(builder.plan(), inputs)
+    assert torch.allclose(result.double(), expected, rtol=1e-6, equal_nan=True)
+
+
 def raw_adder(weight, window, grid=None):
     builder, count = Builder(0, [(weight.shape[1], 9, 9)]), len(weight)
     vectors = {"bias": torch.zeros(count), "scale": torch.ones(count), "shift": torch.zeros(count)}

@@ -37,8 +37,16 @@ void finish(const Pixels<T> x, const Affine<T> affine, const Pixels<T> residual,
           ADDEROPS_INLINED { return function.gate(value); });
 }
 
-// With neighbouring values in the lanes, where those share their vectors' entries: `size` values from `at`
-// on.
+// Whether all its values are dense maps of type T, with one size and layout.
+template <class T> bool are_alike(const StepCall<T> &call) {
+  const auto alike = [&target = call.target](const Value<T> &maps) {
+    return !maps.data || (!maps.narrow() && !maps.is_slice && maps.is_planar() == target.is_planar() &&
+                          maps.height == target.height && maps.width == target.width);
+  };
+  return alike(call.source) && alike(call.other) && alike(call.target);
+}
+
+// Adjacent values that all take the same `affine`, counted from the start of one channel of one sample.
 template <class T>
 void finish_run(const StepCall<T> &call, const Affine<T> &affine, int64_t n, int64_t channel, Range run) {
   const int64_t whole = run.size() / kLanes<T>, rest = run.size() % kLanes<T>;
@@ -72,10 +80,7 @@ template <class T> void Elementwise<T>::write(Pixels<T> x, Lanes lanes, Range pi
 
 template <class T> void Steps<T>::elementwise(const StepCall<T> &call) {
   const Value<T> &source = call.source, &target = call.target;
-  const auto alike = [&](const Value<T> &maps) {
-    return !maps.data || (!maps.narrow() && !maps.is_slice && maps.is_planar() == target.is_planar());
-  };
-  const bool in_order = alike(source) && alike(call.other) && alike(target);
+  const bool in_order = are_alike(call);
   const auto entry = [](const void *vector, int64_t channel, T otherwise) {
     return splat(vector ? static_cast<const T *>(vector)[channel] : otherwise);
   };
@@ -102,9 +107,21 @@ template <class T> void Steps<T>::elementwise(const StepCall<T> &call) {
 }
 
 template <class T> void Steps<T>::gate(const StepCall<T> &call) {
-  ghost::Pooling<T>{call.target.batch, call.target.channels, call.source,
-                    call.other,        call.target,          call.runtime}
-      .gate(call.step.activation);
+  const Value<T> &source = call.source, &target = call.target;
+  const int64_t function = call.step.activation;
+  if (!are_alike(call))
+    return ghost::Pooling<T>{target.batch, target.channels, source, call.other, target, call.runtime}.gate(
+        function);
+  share_out(call.runtime, 1, target.batch * target.sample, 3, [&](int64_t, Range run) {
+    const T *const x = source.start() + run.begin, *const gates = call.other.start() + run.begin;
+    T *const to = target.start() + run.begin;
+    const Gated<T> gated{function == ADDEROPS_HARDSIGMOID};
+    each_vector<T>(run.size(), [=](int64_t i, int64_t lanes) ADDEROPS_INLINED {
+      const Vec<T> raw = load_first(gates + i, lanes);
+      store_first(to + i, load_first(x + i, lanes) * (function == ADDEROPS_IDENTITY ? raw : gated.gate(raw)),
+                  lanes);
+    });
+  });
 }
 
 template struct Elementwise<float>;

@@ -88,11 +88,39 @@ void pool_row(const adderops_plan_step &step, const Value<T> &source, const Valu
       });
 }
 
+// The maximum or the mean of a whole plane.
+template <class T> T pool_plane(const T *x, int64_t size, bool maximum) {
+  Vec<T> total = splat(maximum ? x[0] : 0);
+  ghost::each_stretch(size, [&](Range some) {
+    Vec<T> own = maximum ? total : Vec<T>{};
+    each_vector<T>(some.size(), [&](int64_t i, int64_t lanes) ADDEROPS_INLINED {
+      Vec<T> values = load_first(x + some.begin + i, lanes);
+      for (int64_t lane = lanes; maximum && lane < kLanes<T>; ++lane)
+        values[lane] = x[0];
+      own = maximum ? greater(own, values) : own + values;
+    });
+    total = maximum ? own : total + own;
+  });
+  if (!maximum)
+    return sum(total) / T(size);
+  for (int lane = 1; lane < kLanes<T>; ++lane)
+    total = greater(total, splat(total[lane]));
+  return total[0];
+}
+
 } // namespace
 
 template <class T> void Steps<T>::pool(const StepCall<T> &call) {
   adderops_plan_step step = call.step;
   const bool maxima = step.kind == ADDEROPS_PLAN_MAX_POOL;
+  if (!step.kernel[0] && call.source.pixel == 1 && call.source.pixels() > 1 && !call.source.narrow() &&
+      !call.target.narrow())
+    return share_out(call.runtime, call.target.batch, call.target.channels, call.source.pixels(),
+                     [&](int64_t n, Range channels) {
+                       for (int64_t c = channels.begin; c < channels.end; ++c)
+                         *call.target.at(n, c, 0) =
+                             pool_plane(call.source.at(n, c, 0), call.source.pixels(), maxima);
+                     });
   if (!step.kernel[0] && !maxima)
     return ghost::Pooling<T>{call.target.batch, call.target.channels, call.source,
                              call.other,        call.target,          call.runtime}
