@@ -1,15 +1,16 @@
-"""A model whose parts cannot be reached, and so need no watching, which saves a small network's call a tenth."""
+"""A model whose parts cannot be reached, and so need no watching."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, fx, nn
 
-from adderops.inference import forward, tracing
+from adderops.inference import dynamo, forward, tracing
 from adderops.inference.exporting import Exported, signature
-from adderops.models.ghost import GhostNet
 from adderops.ops import capture
+from adderops.ops.dispatch import is_exporting
 
 _REMEDY = "Change the model that was given to fuse, and fuse it again"
 
@@ -22,21 +23,31 @@ class Frozen(tracing.Sealed):
         super().__init__()
         self.eval()
         vars(self).update(source=source.requires_grad_(False), is_exposed=False, _runners={})
-        vars(self)["_signature"] = example and signature(example)
+        vars(self).update(_signature=example and (signature(example) or ()), _number=dynamo.number_for(self))
+
+        # Only a Sequential can end with a layer that returns something else than a new tensor.
+        is_ours = type(source) in tracing.CONTAINERS - {nn.Sequential}
+        self._architecture = is_ours and hashlib.sha256(repr(source).encode()).hexdigest()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         forward.check_eval(self)
         if torch.compiler.is_dynamo_compiling():
-            if capture.is_active() and type(self.source) is GhostNet:
-                return forward.outside_the_graph(self.forward, *args, **kwargs)
+            is_known = (
+                self._signature is None and not kwargs and all(isinstance(each, Tensor) for each in args)
+            )
+            if capture.is_active() and is_known:
+                return dynamo.sealed_call(self._number, *args)
+            if is_known and self._architecture and _is_plain_inference(args):
+                return torch.ops.adderops.frozen(list(args), self._number, self._architecture)
         elif args and isinstance(args[0], fx.Proxy):
             tracer: Any = args[0].tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
-        elif not kwargs and forward.suits_plans(self, args) and (run := self._runner(args)):
+        elif not kwargs and forward.suits_plans(self, args) and (run := self.runner(args)):
             return run(*args)
         return self.source(*args, **kwargs)
 
-    def _runner(self, args: tuple[Any, ...]) -> Any:
+    def runner(self, args: tuple[Any, ...]) -> Any:
+        """What runs such a call without watching the source, if anything can."""
         key = (
             signature(args)
             if self._signature
@@ -60,12 +71,12 @@ class Frozen(tracing.Sealed):
 
     def __setattr__(self, name: str, value: Any) -> None:
         source = vars(self).get("source")
-        if source is not None and name not in vars(self) and not hasattr(type(self), name):
-            # Others' code may read an attribute that does not exist yet.
-            if hasattr(source, name) or (self._signature and not name.startswith("_")):
-                raise AttributeError(
-                    f"this {type(source).__name__} is frozen, so its {name} cannot change. {_REMEDY}"
-                )
+        is_new = source is not None and name not in vars(self) and not hasattr(type(self), name)
+        # Others' code may read an attribute that does not exist yet.
+        if is_new and (hasattr(source, name) or (self._signature is not None and not name.startswith("_"))):
+            raise AttributeError(
+                f"this {type(source).__name__} is frozen, so its {name} cannot change. {_REMEDY}"
+            )
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
@@ -103,5 +114,14 @@ class Frozen(tracing.Sealed):
             missing += [prefix + key for key in result.missing_keys]
             unexpected += [prefix + key for key in result.unexpected_keys]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_number": dynamo.number_for(self)})
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runners": {}, "_epoch": None, "is_exposed": False}
+
+
+def _is_plain_inference(args: tuple[Tensor, ...]) -> bool:
+    """Whether one operator without derivatives, which only this process knows, may stand for the call."""
+    needs_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in args)
+    return not (needs_gradients or is_exporting() or torch.is_autocast_enabled(args[0].device.type))

@@ -10,6 +10,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from adderops import torch_private
 from adderops.inference import precision, tracing
 from adderops.inference.forward import PlannedForward
 from adderops.inference.frozen import Frozen
@@ -28,9 +29,11 @@ def with_fused_layers(model: nn.Module) -> nn.Module:
     """Pruning and parametrizations are applied once, and each adder layer gets its `FusedAdder`."""
     model = rewrite(model, [_settled])
     for module in list(model.modules()):
-        if isinstance(module, AdderLayer) and tracing.is_layer(module) and "fused0" not in module._modules:
-            if "forward" not in vars(module):
-                module.fused0 = FusedAdder(module)
+        is_known = (
+            isinstance(module, AdderLayer) and tracing.is_layer(module) and "forward" not in vars(module)
+        )
+        if is_known and not is_fused_layer(module):
+            module.fused0 = FusedAdder(module)
     precision.protect(model)
     return model
 
@@ -46,7 +49,9 @@ def with_plans(model: nn.Module, freeze: bool = True) -> nn.Module:
     precision.protect(model)
     if freeze:
         uses = _uses(model)
-        model = rewrite(model, [lambda _, module: Frozen(module) if _can_freeze(module, uses) else None])
+        model = rewrite(
+            model, [lambda _, module: Frozen(module) if _can_freeze(module, uses) else None], wrapping=True
+        )
     for module in model.modules():
         holds_layers = bool(module._modules) and not tracing.is_layer(module)
         if (holds_layers or (module is model and tracing.is_layer(module))) and _has_plain_forward(module):
@@ -82,7 +87,9 @@ def _settled(_: str, module: Any) -> nn.Module | None:
     """A plain layer with the same results. Removing a parametrization would change the source's class too."""
     kind: Any = type_before_parametrizations(module)
     hooks = {
-        key: each for key, each in module._forward_pre_hooks.items() if isinstance(each, _REPARAMETRIZING)
+        key: each
+        for key, each in torch_private.forward_hooks(module)[0].items()
+        if isinstance(each, _REPARAMETRIZING)
     }
     if fusible.standard_type(kind) not in LAYERS or (kind is type(module) and not hooks):
         return None
@@ -94,7 +101,7 @@ def _settled(_: str, module: Any) -> nn.Module | None:
     own |= {"weight", "bias", "_weight_key"}
     vars(plain).update({name: copy.copy(each) for name, each in vars(module).items() if name not in own})
     for key in hooks:
-        del plain._forward_pre_hooks[key]
+        del torch_private.forward_hooks(plain)[0][key]
     for name, buffer in module._buffers.items():
         if not name.startswith(("weight_", "bias_")):  # a mask, or the vectors of a power iteration
             plain._buffers[name] = buffer

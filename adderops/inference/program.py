@@ -1,11 +1,11 @@
-"""Runs a graph of torch's operations: each run of nodes that a plan can stand for as that plan, the rest in torch.
+"""Runs a graph of torch's operations: as plans where they can stand for its nodes, and else in torch.
 
 Plans are made when they are first needed, since only then are the shapes of their inputs known.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from adderops.inference.lowering import Lowering, Value
 from adderops.inference.operations import operation_of
 from adderops.inference.stepwise import Stepwise
 from adderops.inference.watch import WeightWatch
-from adderops.ops import adder_output
+from adderops.ops import adder_output, capture
 from adderops.plan import passes, serial, steps
 from adderops.plan.plan import Plan
 
@@ -93,7 +93,7 @@ class Call:
 
 
 class Plans:
-    """What one model has prepared for one program. `sealed` has the ids of weights that nothing can change."""
+    """What one model has prepared for one program. `sealed` has the ids of weights that cannot change."""
 
     def __init__(self, sealed: Collection[int] = ()) -> None:
         self.sealed = sealed
@@ -127,10 +127,8 @@ class Program:
             self._live.append(live := [each for each in live if last_uses[each] >= position])
             live = [*live, node]
 
-    def run(
-        self, args: Sequence[Any], plans: Plans, note: Callable[[fx.Node, Call | str], None] | None = None
-    ) -> Any:
-        """`note` is told of each plan that runs, and of why each other node runs in torch."""
+    def run(self, args: Sequence[Any], plans: Plans) -> Any:
+        note = capture.state.listener
         known = dict(zip(self.placeholders, args, strict=True))
         nodes, operations, position = self.graph.nodes, self.graph.operations, 0
         while position < len(nodes):

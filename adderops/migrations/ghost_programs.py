@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adderops.backends.reference.ghost import ACTIVATE
+from adderops.backends.reference.batch_norm import ACTIVATE
 from adderops.inference import tracing
 from adderops.layers import ghost
 from adderops.models.ghost import ConvNormAct, GhostNet
 from adderops.ops import layout
+from adderops.ops.dispatch import library
 
 
 class _Step(NamedTuple):
@@ -176,6 +177,5 @@ def _exported(input: Tensor, dense: Tensor, fine: Tensor, text: str, backend: st
     )
 
 
-_library = torch.library.Library("adderops", "FRAGMENT")
-_library.define("ghost_program(Tensor input, Tensor dense, Tensor fine, str program, str? backend) -> Tensor")
-_library.impl("ghost_program", _exported, "CompositeImplicitAutograd")
+library.define("ghost_program(Tensor input, Tensor dense, Tensor fine, str program, str? backend) -> Tensor")
+library.impl("ghost_program", _exported, "CompositeImplicitAutograd")

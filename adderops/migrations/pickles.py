@@ -19,11 +19,15 @@ class _FusedGhost(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         frozen = Frozen(Program(state["program"], **state["_buffers"]))
         _become(self, frozen, state)
+        self.__setstate__(self.__getstate__())  # which gives it a number of its own
         states.accept_released_states(self)
 
 
 class _MergedAdder(nn.Module):
     """An adder layer's attributes and bias, with its places as children."""
+
+    fused0: Any
+    _parameters: Any
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         children = list(state["_modules"].values())
@@ -122,7 +126,7 @@ class _LoneAdder(_MergedAdder):
 
 
 def _tuple(*fields: str) -> type:
-    return NamedTuple("Released", [(name, Any) for name in fields])  # type: ignore[misc,return-value]
+    return NamedTuple("Released", [(name, Any) for name in fields])  # type: ignore[return-value]
 
 
 _NAMES: dict[str, dict[str, Any]] = {

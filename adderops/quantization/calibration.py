@@ -89,7 +89,7 @@ def _windows(window: Window, maps: Tensor, sample: Tensor, *place: Tensor) -> Te
 
 
 class _Observer(nn.Module):
-    """Stands in a layer's place, to see which of its attributes the model reads, and what takes its output."""
+    """Stands in a layer's place, to see which attributes the model reads, and what takes the output."""
 
     def __init__(self, seen: Observation) -> None:
         super().__init__()
@@ -135,7 +135,7 @@ def observe(model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable
     hooks = [each._hook for each in observers.values()] + [
         each.register_forward_pre_hook(pair) for each in norms
     ]
-    observed = rewrite(model, [lambda _, module: observers.get(module)])
+    observed = rewrite(model, [lambda _, module: observers.get(module)], wrapping=True)
     index = None
     for index, batch in enumerate(batches):
         try:
@@ -166,7 +166,6 @@ def _arguments(model: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str,
     if isinstance(batch, tuple | list):
         positional = [each for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
         return tuple(batch[: max(1, sum(each.default is each.empty for each in positional))]), {}
-    if isinstance(batch, Mapping):
-        if kwargs := {name: value for name, value in batch.items() if name in parameters}:
-            return (), kwargs
+    if isinstance(batch, Mapping) and parameters.keys() & batch:
+        return (), {name: value for name, value in batch.items() if name in parameters}
     return (batch,), {}

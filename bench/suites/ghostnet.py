@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import timm
@@ -48,8 +49,10 @@ def _models(name: str, batch: int, device: torch.device) -> tuple[nn.Module, nn.
 
 def _inference(session: Session, case: str, ours: nn.Module, theirs: nn.Module, x: Tensor) -> Row:
     contenders = {
-        "fused": baselines.inference(ours, x, adderops.fuse),
+        "fused": baselines.inference(ours, x, partial(adderops.fuse, report=None)),
         "unfused": baselines.inference(ours, x),
+        "fused timm": baselines.inference(theirs, x, partial(adderops.fuse, report=None)),
+        "fused timm, example": baselines.inference(theirs, x, partial(adderops.fuse, example=x, report=None)),
     }
     if x.is_cuda:
         contenders["triton fused"] = _on_triton(contenders["fused"])

@@ -1,4 +1,4 @@
-"""Random Ghost operators, modules and fused programs, their products, and the stable norms."""
+"""Random Ghost operators and modules, their products, and the stable norms."""
 
 import math
 
@@ -9,9 +9,7 @@ from torch import nn
 import adderops
 import ghost_formula
 import ghost_suite
-from adderops.backends.ghost_program import Program, Step
 from adderops.ops import pointwise as products
-from adderops.ops.ghost_program import call_program
 from stress.exact import compare, norm
 
 # In terms of an adder layer: an element's trip through a formula of torch's operators, and a multiply-add.
@@ -264,87 +262,3 @@ def module(draw):
         wanted = ghost_formula.ghost(primary, weights[1], residual, *norms, channels, 1, True, activation)[0]
         output = layer(_placed(draw, x, copies), _placed(draw, residual, copies))
         _compare_network(_worst_copy(output, wanted), wanted, dtype)
-
-
-def _steps(draw, channels):
-    """Steps for a fused program. Each value keeps a tag of its maps' size, so that shortcuts fit."""
-    steps, values = [], [(channels, 0)]
-
-    def add(tag, kind, source, channels, **fields):
-        steps.append(Step(kind, source, channels, **fields))
-        values.append((channels, tag))
-        return len(steps)
-
-    for block in range(1, draw.randint(2, 4)):
-        source, (channels, tag) = len(steps), values[-1]
-        kind = draw.choice(("module", "module", "module", "depthwise", "excite", "attend"))
-        common = {
-            "activation": _activation(draw),
-            "kernel": _kernel(draw),
-            "stride": draw.choice((1, 1, 1, 2)),
-        }
-        tag = tag if common["stride"] == 1 else block
-        if kind == "depthwise":
-            add(tag, kind, source, channels, primary=channels, multiplier=1, **common)
-        elif kind == "module":
-            fitting = [index for index, value in enumerate(values) if value[1] == tag]
-            other = draw.choice(fitting) if fitting and draw.chance(0.4) else None
-            channels = draw.size(draw.choice((40, 200))) if other is None else values[other][0]
-            multiplier, side = draw.choice((0, 1, 1, 1, 2, 3)), draw.choice((1, 1, 1, 1, 3, 5))
-            sizes = {
-                "primary": -(-channels // (1 + multiplier)),
-                "multiplier": multiplier,
-                "conv": (side, side),
-            }
-            add(tag, kind, source, channels, other=other, **sizes, **common)
-        else:
-            pooled = add(None, "mean" if kind == "excite" else "halve", source, channels)
-            gates = add(None, "module", pooled, channels, primary=channels, conv=(1, 1))
-            add(
-                values[source][1],
-                "gate",
-                source,
-                channels,
-                other=gates,
-                activation=draw.choice(("silu", "hardswish")),
-            )
-    return steps
-
-
-def _run_step(step, x, other, conv, first_bias, taps, second_bias):
-    if step.kind == "mean":
-        return x.mean((2, 3), keepdim=True)
-    if step.kind == "halve":
-        return F.avg_pool2d(x, 2)
-    if step.kind == "gate":
-        gate = (other / 6 + 0.5).clamp(0, 1) if step.activation == "hardswish" else other.sigmoid()
-        return x * F.interpolate(gate, x.shape[2:])
-    keep = step.kind == "module"
-    if keep:
-        x = _convolve(x, conv.permute(0, 3, 1, 2), step.stride)
-    norms = [(None, bias if len(bias) else None, None, None, 0, False) for bias in (first_bias, second_bias)]
-    form = step.channels, 1 if keep else step.stride, keep, step.activation
-    return ghost_formula.ghost(x, taps if step.multiplier else None, other, *norms, *form)[0]
-
-
-def program(draw):
-    """What `fuse` makes of a Ghost network."""
-    channels, dtype = draw.choice((3, draw.size(100), draw.size(100))), draw.dtype(False)
-    fused = Program(channels, _steps(draw, channels))
-    pixel = ELEMENT_WORK * sum(fused.channels) / 3 + PRODUCT_WORK * fused.sizes[0]
-    batch, _, *size = _maps(draw, lambda _: pixel, 1)
-    if any(step.kind == "halve" for step in fused.steps):
-        least = 2 * math.prod(step.stride for step in fused.steps)
-        size = [max(side, least) for side in size]
-    draw.note(program=fused.text, shape=(batch, channels, *size))
-    dense, fine = (draw.normal(count).to(dtype) for count in fused.sizes)
-    weights = [(slots[0].view(dense), *(slot.view(fine) for slot in slots[1:])) for slots in fused.slots]
-    for conv, _, taps, _ in weights:
-        conv /= math.sqrt(max(1, math.prod(conv.shape[1:])))
-        taps /= math.sqrt(math.prod(taps.shape[1:]))
-    x = draw.place(draw.normal(batch, channels, *size), dtype)
-    values = {0: x.double()}
-    for index, step in enumerate(fused.steps):
-        wide = [each.double() for each in weights[index]]
-        values[index + 1] = _run_step(step, values[step.source], values.get(step.other), *wide)
-    _compare_network(call_program(x, dense, fine, fused.text, "cpu"), values[len(weights)], dtype)
