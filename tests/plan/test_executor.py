@@ -15,8 +15,10 @@ from adderops.backends.cpu.executor import Executor
 from adderops.plan import arena, steps
 from adderops.plan.plan import Maps
 from adderops.plan.steps import Window
+from native.builds import require
 from native.variants import IN_PROCESS, cpu_library, cpu_variant  # noqa: F401
 from plan_formula import KINDS, Builder, centred, evaluate, random_plan
+from test_native_structs import errors
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 # Relative to an output's largest value. Those of 16 bits are one rounding.
@@ -266,6 +268,20 @@ def test_weights_with_any_strides(kind):
         )
 
     check(plan._replace(steps=tuple(map(strided, plan.steps))), builder.inputs(2))
+
+
+def test_tables_have_the_headers_order():
+    require("cc")
+    fields = {
+        "weights": (*executor._WEIGHTS, "packed"),
+        "value": (*executor._Storage._fields, "first_channel", "channels", "height", "width"),
+    }
+    conditions = [f"ADDEROPS_PLAN_{name.upper()} == {i}" for i, name in enumerate(executor._KINDS)]
+    conditions += [f"ADDEROPS_{name.upper()} == {i}" for i, name in enumerate(executor._ACTIVATIONS)]
+    for struct, names in fields.items():
+        conditions += [f"offsetof(adderops_plan_{struct}, {name}) == {8 * i}" for i, name in enumerate(names)]
+        conditions.append(f"sizeof(adderops_plan_{struct}) == {8 * len(names)}")
+    assert not errors(conditions)
 
 
 def test_mixed_precisions_are_refused():

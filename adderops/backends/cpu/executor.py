@@ -4,7 +4,8 @@ import ctypes
 import itertools
 import math
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_int64
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from adderops.plan.steps import Step, Window
 
 _KINDS = (
     *("conv", "adder", "quantized", "ghost", "elementwise", "gate"),
-    *("max", "mean", "resize", "flatten", "copy"),
+    *("max_pool", "mean_pool", "resize", "flatten", "copy"),
 )
 _ACTIVATIONS = steps.ACTIVATIONS + steps.GATES
 _WEIGHTS = "weight", "bias", "scale", "shift", "grid", "cheap_weight", "cheap_bias"
@@ -35,18 +36,35 @@ _STAGE_PIXELS = 64, 16, 4
 _FEW_FILTERS = 16
 
 
-class _Packing(ctypes.Structure):
-    _fields_ = (("step", ctypes.c_int64 * 28), ("dtype", ctypes.c_int64))
+def _integers(*names: str) -> tuple[tuple[str, type[c_int64]], ...]:
+    return tuple((name, c_int64) for name in names)
 
 
-class _Stage(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("steps", "group", "least_group", "arena"))
-
-
-class _Params(ctypes.Structure):
+class _PlanStep(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("batch", "dtype", "batch_arena")),
-        ("stages", _Stage * (1 + len(_STAGE_PIXELS))),
+        *_integers("kind", "activation", "source", "other", "target"),
+        ("kernel", c_int64 * 2),
+        ("stride", c_int64 * 2),
+        ("padding", c_int64 * 4),
+        ("dilation", c_int64 * 2),
+        *_integers("groups", "count_include_pad", "multiplier"),
+        ("cheap_kernel", c_int64 * 2),
+        ("weight", native.Layout),
+    )
+
+
+class _PlanPacking(ctypes.Structure):
+    _fields_ = (("step", _PlanStep), ("dtype", c_int64))
+
+
+class _PlanStage(ctypes.Structure):
+    _fields_ = _integers("steps", "group", "least_group", "arena")
+
+
+class _Plan(ctypes.Structure):
+    _fields_ = (
+        *_integers("batch", "dtype", "batch_arena"),
+        ("stages", _PlanStage * (1 + len(_STAGE_PIXELS))),
     )
 
 
@@ -57,7 +75,7 @@ class _Storage(NamedTuple):
     offset: int
     dtype: int
     channels_last: bool
-    channels: int
+    all_channels: int
 
 
 class Executor:
@@ -73,7 +91,7 @@ class Executor:
         self._dtype = next((each.dtype for each in given if each.is_floating_point()), None)
         self._weight_bytes = [sum(each.nbytes for each in step if each is not None) for step in weights]
 
-        rows: list[list[int]] = []
+        rows: list[_PlanStep] = []
         tensors: list[Tensor | None] = []
         self._first_rows = [0]  # of each step, and then the count of all
         parts = itertools.count(len(values))
@@ -82,7 +100,7 @@ class Executor:
                 rows.append(row)
                 tensors += self._packed(step, row, own)
             self._first_rows.append(len(rows))
-        self._constants = native.Constants([_table(rows), *tensors])
+        self._constants = native.Constants([_table(b"".join(map(bytes, rows))), *tensors])
 
     def bind(
         self, inputs: Sequence[Maps], outputs: Sequence[Maps]
@@ -98,8 +116,8 @@ class Executor:
 
         return run
 
-    def _rows(self, step: Step, weight: Tensor | None, parts: Iterator[int]) -> list[list[int]]:
-        """Its adderops_plan_step structs. Slices and concatenations copy from and to values of their own."""
+    def _rows(self, step: Step, weight: Tensor | None, parts: Iterator[int]) -> list[_PlanStep]:
+        """Slices and concatenations copy from and to values of their own."""
         source, target = self._indices[step.source], self._indices[step.target]
         if isinstance(step, steps.Concat):
             return [_row(step, None, self._indices[part], -1, next(parts)) for part in step.operands]
@@ -108,13 +126,13 @@ class Executor:
         other = step.gates if isinstance(step, steps.Gate) else getattr(step, "residual", None)
         return [_row(step, weight, source, -1 if other is None else self._indices[other], target)]
 
-    def _packed(self, step: Step, row: list[int], weights: list[Tensor | None]) -> list[Tensor | None]:
+    def _packed(self, step: Step, row: _PlanStep, weights: list[Tensor | None]) -> list[Tensor | None]:
         """Its adderops_plan_weights."""
         weight, *rest = weights
         if weight is None:
             return [*weights, None]
         assert self._dtype is not None
-        params = _Packing(tuple(row), native.DTYPES.index(self._dtype))
+        params = _PlanPacking(row, native.DTYPES.index(self._dtype))
         size, packed = torch.zeros((), dtype=torch.int64, device=_CPU), None
         self._library.call("adderops_plan_pack", params, (*weights, None, size), _runtime())
         if count := int(size):
@@ -123,7 +141,7 @@ class Executor:
         # Only a float adder step reads its weight again, for the shapes that suit the eager kernels.
         return [weight if _kind(step) == "adder" else None, *rest, packed]
 
-    def _lay_out(self, inputs: Sequence[Maps], outputs: Sequence[Maps]) -> tuple[_Params, Tensor]:
+    def _lay_out(self, inputs: Sequence[Maps], outputs: Sequence[Maps]) -> tuple[_Plan, Tensor]:
         plan, batch = self._plan, inputs[0].shape[0]
         dtype = self._precision((*inputs, *outputs))
         shapes = plan.shapes([maps.sample for maps in inputs])
@@ -153,7 +171,8 @@ class Executor:
             self._stage(indices, shapes, each.size, batch, dtype)
             for indices, each in zip(ranges, arenas[:-1], strict=True)
         )
-        return _Params(batch, code, arenas[-1].size, stages), _table(self._values(shapes, storage, views))
+        values = array("q", list(itertools.chain.from_iterable(self._values(shapes, storage, views))))
+        return _Plan(batch, code, arenas[-1].size, stages), _table(values.tobytes())
 
     def _stage_steps(self, shapes: dict[int, Shape]) -> list[range]:
         pixels = {value: height * width for value, (_, height, width) in shapes.items()}
@@ -176,15 +195,15 @@ class Executor:
 
     def _stage(
         self, indices: range, shapes: dict[int, Shape], size: int, batch: int, dtype: torch.dtype
-    ) -> _Stage:
+    ) -> _PlanStage:
         rows = self._first_rows[indices.stop] - self._first_rows[indices.start]
         if len(indices) <= 1:  # a lone kernel shares out and prefetches a whole batch best itself
-            return _Stage(rows, batch, batch + 1, size)
+            return _PlanStage(rows, batch, batch + 1, size)
         group, least = _GROUP_BYTES // max(1, size * dtype.itemsize), 1
         if sum(self._weight_bytes[indices.start : indices.stop]) > _LARGE_WEIGHT_BYTES:
             pixels = max(math.prod(shapes[self._plan.steps[index].target][1:]) for index in indices)
             least = -(-_GROUP_PIXELS // pixels)
-        return _Stage(rows, max(group, least), least, size)
+        return _PlanStage(rows, max(group, least), least, size)
 
     def _values(
         self, shapes: dict[int, Shape], storage: dict[int, _Storage], views: dict[int, arena.View]
@@ -223,7 +242,7 @@ def _with_output_copies(plan: Plan) -> tuple[Plan, dict[int, int]]:
 
 def _planar_values(plan: Plan, shapes: dict[int, Shape], given: dict[int, _Storage]) -> set[int]:
     """The contiguous ones. An inner value is channels-last, unless its step is faster on planes."""
-    planar = {value for value, maps in given.items() if not maps.channels_last or maps.channels == 1}
+    planar = {value for value, maps in given.items() if not maps.channels_last or maps.all_channels == 1}
     for step in plan.steps:
         if step.source in planar and step.target not in given and _keeps_planes(step):
             planar.add(step.target)
@@ -262,24 +281,31 @@ def _kind(step: Step) -> str:
         case steps.Adder(grid=Tensor()):
             return "quantized"
         case steps.Pool():
-            return step.reduction
+            return f"{step.reduction}_pool"
         case steps.Concat() | steps.Slice():
             return "copy"
     return type(step).__name__.lower()
 
 
-def _row(step: Step, weight: Tensor | None, source: int, other: int, target: int) -> list[int]:
+def _row(step: Step, weight: Tensor | None, source: int, other: int, target: int) -> _PlanStep:
     activation = step.function if isinstance(step, steps.Gate) else getattr(step, "activation", "identity")
     window = getattr(step, "window", None) or Window(kernel=(0, 0))
-    cheap: Sequence[int] = 0, 0, 0
+    row = _PlanStep(
+        kind=_KINDS.index(_kind(step)),
+        activation=_ACTIVATIONS.index(activation),
+        source=source,
+        other=other,
+        target=target,
+        groups=getattr(step, "groups", 1),
+        count_include_pad=getattr(step, "count_include_pad", False),
+        **{name: tuple(sizes) for name, sizes in window._asdict().items()},
+    )
+    if weight is not None:
+        row.weight = tuple(weight.shape), weight.stride()
     if isinstance(step, steps.Ghost):
-        cheap = len(step.cheap_weight) // len(step.weight), *step.cheap_weight.shape[2:]
-    return [
-        *(_KINDS.index(_kind(step)), _ACTIVATIONS.index(activation), source, other, target),
-        *itertools.chain(*window),
-        *(getattr(step, "groups", 1), getattr(step, "count_include_pad", False), *cheap),
-        *((0,) * 8 if weight is None else (*weight.shape, *weight.stride())),
-    ]
+        row.multiplier = len(step.cheap_weight) // len(step.weight)
+        row.cheap_kernel = tuple(step.cheap_weight.shape[2:])
+    return row
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
@@ -289,8 +315,8 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor.is_contiguous(memory_format=torch.channels_last) else tensor.contiguous()
 
 
-def _table(rows: Iterable[Sequence[int]]) -> Tensor:
-    return torch.frombuffer(array("q", list(itertools.chain.from_iterable(rows))), dtype=torch.int64)
+def _table(contents: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(contents), dtype=torch.int64)
 
 
 def _runtime() -> native.Runtime:
