@@ -10,12 +10,15 @@ import pytest
 import torch
 
 from adderops.backends import cpu
+from adderops.backends.cpu import executor
 from adderops.backends.cpu.executor import Executor
 from adderops.plan import arena, steps
 from adderops.plan.plan import Maps
 from adderops.plan.steps import Window
+from native.builds import require
 from native.variants import IN_PROCESS, cpu_library, cpu_variant  # noqa: F401
 from plan_formula import KINDS, Builder, centred, evaluate, random_plan
+from test_native_structs import errors
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 # Relative to an output's largest value. Those of 16 bits are one rounding.
@@ -66,7 +69,7 @@ def check_random(seed, **options):
     inputs = [laid_out(x.to(chance.choice(dtypes)), chance.random() < 0.5) for x in inputs]
     layouts = [chance.random() < 0.5 for _ in plan.outputs]
     dtypes = chance.choices(dtypes, k=len(layouts))
-    check(plan, inputs, dtypes, layouts, chance.randint(1, 3), f"seed {seed}")
+    check(plan, inputs, dtypes, layouts, chance.choice([1, 2, 3, 7]), f"seed {seed}")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -125,6 +128,26 @@ def test_groups_of_samples(batch, threads):
     check(builder.plan(), builder.inputs(batch), threads=threads)
 
 
+def test_values_pass_between_stages_of_many_groups(monkeypatch):
+    for name, value in ("_LARGE_WEIGHT_BYTES", 0), ("_GROUP_BYTES", 0), ("_GROUP_PIXELS", 1):
+        monkeypatch.setattr(executor, name, value)
+    builder = Builder(0, [(8, 16, 16)])
+    value = 0
+    for filters in 2, 16, 100:  # each stage passes on a larger value than it got
+        value = builder.conv(value, filters, centred(3, 3, 2), **PLAIN)
+        value = builder.elementwise(value, **PLAIN)
+    check(builder.plan(), builder.inputs(5))
+    for seed in range(40):
+        check_random(seed, kinds=["conv", "pool", "gate", "concat", "slice"], length=12)
+
+
+def test_a_streamed_part_leaves_the_rest_of_its_concatenation():
+    builder = Builder(0, [(4, 260, 260)])  # the Ghost kernels stream results of 16 MB
+    parts = builder.conv(0, 4, Window()), builder.ghost(0, 32, Window(), 1, (3, 3), 64)
+    builder.add(steps.Pool, builder.add(steps.Concat, parts[0], others=parts[1:]), reduction="mean")
+    check(builder.plan(), builder.inputs(1))
+
+
 def test_failed_allocations_are_reported(monkeypatch):
     library = cpu_library("sanitized")
     monkeypatch.setattr(cpu, "library", lambda: library)
@@ -164,6 +187,19 @@ def test_non_finite_values_reach_exactly_their_windows(kind, value):
         for result, usual, expected in zip(run(spoiled), run(clean), evaluate(plan, spoiled), strict=True):
             assert torch.equal(result.isfinite(), expected.isfinite()), f"seed {seed}"
             assert torch.equal(result[::2], usual[::2]), f"seed {seed}"
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("window", [None, centred(3, 3, 2)])
+@pytest.mark.parametrize("reduction", ["max", "mean"])
+def test_pools_of_negative_maps_with_nan(cpu_variant, reduction, window, channels_last):  # noqa: F811
+    builder = Builder(0, [(19, 23, 27)])
+    builder.add(steps.Pool, 0, reduction=reduction, window=window)
+    x = builder.inputs(2)[0] - 10
+    x[0, 0, 0, 0] = x[0, 5, 11, 13] = x[1, -1, -1, -1] = math.nan
+    inputs = [laid_out(x, channels_last)]
+    (result,), (expected,) = bound(builder.plan(), inputs)(inputs), evaluate(builder.plan(), inputs)
+    assert torch.allclose(result.double(), expected, rtol=1e-6, equal_nan=True)
 
 
 def raw_adder(weight, window, grid=None):
@@ -232,6 +268,20 @@ def test_weights_with_any_strides(kind):
         )
 
     check(plan._replace(steps=tuple(map(strided, plan.steps))), builder.inputs(2))
+
+
+def test_tables_have_the_headers_order():
+    require("cc")
+    fields = {
+        "weights": (*executor._WEIGHTS, "packed"),
+        "value": (*executor._Storage._fields, "first_channel", "channels", "height", "width"),
+    }
+    conditions = [f"ADDEROPS_PLAN_{name.upper()} == {i}" for i, name in enumerate(executor._KINDS)]
+    conditions += [f"ADDEROPS_{name.upper()} == {i}" for i, name in enumerate(executor._ACTIVATIONS)]
+    for struct, names in fields.items():
+        conditions += [f"offsetof(adderops_plan_{struct}, {name}) == {8 * i}" for i, name in enumerate(names)]
+        conditions.append(f"sizeof(adderops_plan_{struct}) == {8 * len(names)}")
+    assert not errors(conditions)
 
 
 def test_mixed_precisions_are_refused():
