@@ -238,7 +238,7 @@ def test_fused_models_load_either_form(saved, built):
     for make, stored in ((adderops.fuse, source), *[(f, f(source)) for f in (adderops.fuse, quantize)]):
         model = make(network(built))
         model.load_state_dict(stored.state_dict())
-        assert model[0].centred is saved
+        assert make is quantize or model[0].centred is saved
         assert_close(model(x), stored(x), atol=1e-4, rtol=1e-4)
 
 

@@ -264,16 +264,30 @@ def test_a_layer_that_is_also_held_elsewhere_runs(hold):
     assert all(each.grad is not None for each in result.parameters())
 
 
+SOURCES = []
+
+
 def test_layers_out_of_reach_are_reported_as_kept():
-    model = Net(lambda self, x: self.d(self.c(self.plain[0](self.closure(self.a(x))))), **linears("a b c d"))
-    norm = model.norm = nn.BatchNorm1d(4)
-    model.closure, model.plain = lambda x: norm(model.b(x)), [nn.Linear(4, 4)]
+    model = Net(lambda self, x: self.d(self.c(self.plain[0](self.function(self.a(x))))), **linears("a b c d"))
+    model.norm = nn.BatchNorm1d(4)
+    SOURCES[:] = [model]
+    model.function, model.plain = lambda x: SOURCES[0].norm(SOURCES[0].b(x)), [nn.Linear(4, 4)]
     _, names, report = convert(model)
     assert names == ["c.0"]
     assert "1 of 5" in report
     assert "runs the source's b" in report
     assert "not a registered submodule plain[0]" in report
-    assert norm.num_batches_tracked == 0
+    assert model.norm.num_batches_tracked == 0
+
+
+def test_a_closure_runs_the_copys_layer():
+    model = Net(lambda self, x: self.c(self.closure(self.a(x))), **linears("a b c"))
+    model.closure = lambda x: model.b(x)
+    result, names, _ = convert(model)
+    assert names == ["b.0"]
+    result(torch.randn(3, 4)).square().sum().backward()
+    assert all(each.grad is not None for each in result.parameters())
+    assert model.b.weight.grad is None
 
 
 def untraceable(self, x):

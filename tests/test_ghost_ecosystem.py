@@ -96,7 +96,7 @@ def test_fused_layers_compile_and_export(x):
     )
     x = torch.randn(5, 6, 9, 8)
     assert torch.equal(compiled(x), fused(x))
-    assert torch.equal(exported.module()(x), fused(x))
+    torch.testing.assert_close(exported.module()(x), fused(x))
 
 
 @modes

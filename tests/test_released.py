@@ -56,7 +56,10 @@ def test_an_old_pickle_takes_old_states_and_is_stored_again(form):
     expected = model(INPUT)
     model = pickle.loads(pickle.dumps(model))
     model.load_state_dict(state)
-    assert_close(model(INPUT), expected, atol=1e-3, rtol=0)
+    fresh = FORMS[form](network(seed=1))
+    fresh.load_state_dict(model.state_dict())
+    for each in (model, fresh):
+        assert_close(each(INPUT), expected, atol=1e-3, rtol=0)
 
 
 def test_a_quantized_layer_keeps_its_numbers():

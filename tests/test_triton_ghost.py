@@ -72,7 +72,9 @@ def test_statistics_with_an_outlier_first(device):
 
 
 @layouts
-@pytest.mark.parametrize(("small", "name"), [((1, 1), "hardswish"), ((6, 3), "silu"), ((15, 9), "silu")])
+@pytest.mark.parametrize(
+    ("small", "name"), [((1, 1), "hardsigmoid"), ((6, 3), "sigmoid"), ((15, 9), "sigmoid")]
+)
 def test_gate(device, plans, small, name, layout):
     x, logits = (
         torch.randn(2, 5, *size).mul(3).contiguous(memory_format=LAYOUTS[layout]) for size in ((13, 7), small)
@@ -80,7 +82,7 @@ def test_gate(device, plans, small, name, layout):
     logits[1, 2, 0, 0] = torch.nan
     out = torch.empty_like(x, device=device)
     ghost.gate(x.to(device), logits.to(device), name, layout == "nhwc", out)
-    gates = logits.sigmoid() if name == "silu" else F.hardsigmoid(logits)
+    gates = logits.sigmoid() if name == "sigmoid" else F.hardsigmoid(logits)
     torch.testing.assert_close(out.cpu(), x * F.interpolate(gates, (13, 7)), equal_nan=True)
 
 

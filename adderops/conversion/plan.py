@@ -45,7 +45,7 @@ class Planner:
 
         def objection(name: str) -> str | None:
             if name in roles.escaped:
-                return "a closure or global runs the source's"
+                return "a global runs the source's"
             # A call through a bound method looks to torch.fx like a use of the weight.
             is_bound = name in roles.trained and name not in flow.normalised
             # With an added norm it would be a Sequential, which has no `weight`.

@@ -29,8 +29,7 @@ def fuse(
             text = reports.of_modules("fuse", model)
         else:
             args = example if isinstance(example, tuple) else (example,)
-            is_known = type(model) in tracing.CONTAINERS and tracing.is_known(model)
-            model = Frozen(preparation.with_plans(model, freeze=False), None if is_known else args)
+            model = Frozen(preparation.with_plans(model, freeze=False), args)
             copies = tuple(each.clone() if isinstance(each, torch.Tensor) else each for each in args)
             if refusal := getattr(model.runner(copies), "refusal", None):
                 text = f"{reports.of_modules('fuse', model.source)}\nThe example is not used, since {refusal}"

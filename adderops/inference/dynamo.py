@@ -4,9 +4,9 @@ A frozen module needs no guards. Dynamo records it as one call, which its own tr
 """
 
 import copy
-import functools
 import itertools
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from adderops import torch_private
 from adderops.inference import tracing
 from adderops.inference.program import Plans, Program
 from adderops.inference.watch import ModuleWatch
-from adderops.ops import capture, layout
+from adderops.ops import adder_output, capture, layout
 from adderops.ops.dispatch import library
 
 _serial = itertools.count()
@@ -32,7 +32,9 @@ def number_for(module: tracing.Sealed) -> int:
 
 
 def sealed_call(number: int, *args: Tensor) -> Tensor:
-    """Only ever runs on Dynamo's fake tensors, so it takes fake weights."""
+    """Dynamo's fake tensors need fake weights. Real ones come only in a subgraph, as of `torch.cond`."""
+    if type(adder_output.plain(args[0])) in (Tensor, nn.Parameter):
+        return _sealed[number].forward(*args)
     source = _sealed[number].source
     weights = *source.parameters(), *source.buffers()
     fakes = {
@@ -41,9 +43,9 @@ def sealed_call(number: int, *args: Tensor) -> Tensor:
     return copy.deepcopy(source, fakes)(*args)
 
 
-def _frozen(is_fake: bool, inputs: Sequence[Tensor], number: int, _architecture: str) -> Tensor:
+def _frozen(inputs: Sequence[Tensor], number: int, _architecture: str) -> Tensor:
     """In the input's layout, since a compiler must know the strides beforehand."""
-    output = sealed_call(number, *inputs) if is_fake else _sealed[number].forward(*inputs)
+    output = sealed_call(number, *inputs)
     is_maps = inputs[0].dim() == output.dim() == 4
     return (
         output.contiguous(memory_format=layout.memory_format(inputs[0])) if is_maps else output.contiguous()
@@ -52,8 +54,8 @@ def _frozen(is_fake: bool, inputs: Sequence[Tensor], number: int, _architecture:
 
 # How a user's own torch.compile calls a frozen module. Its disk cache tells modules apart by `architecture`.
 library.define("frozen(Tensor[] inputs, int number, str architecture) -> Tensor")
-library.impl("frozen", functools.partial(_frozen, False), "CompositeExplicitAutograd")
-torch.library.register_fake("adderops::frozen", functools.partial(_frozen, True), lib=library)
+library.impl("frozen", _frozen, "CompositeExplicitAutograd")
+torch.library.register_fake("adderops::frozen", _frozen, lib=library)
 
 
 class _Graph:
@@ -109,10 +111,15 @@ class Captured:
             # Dynamo wraps the errors of bad input, and has limits of its own. Either way the code knows best.
             if not type(error).__module__.startswith("torch._dynamo") or self._graphs_run != before:
                 raise
+            reason = type(error).__name__
         finally:
             state.owner, state.active = outer, outer is not None
         result = _forward(self._module, *args, **kwargs)
-        self._compiled = torch.compiler.disable(_forward)  # since the input was good
+        name = type(self._module).__name__  # the input was good, so Dynamo would fail again
+        warnings.warn(
+            f"Dynamo cannot capture {name} ({reason}), so only its children run as plans", stacklevel=1
+        )
+        self._compiled = torch.compiler.disable(_forward)
         return result
 
     def run(self, graph: _Graph, args: Sequence[Any]) -> Any:

@@ -1,8 +1,12 @@
 """A model's code as torch.export saw it for one kind of call, which then needs none of Dynamo's guards."""
 
+import pickle
 import random
+import sys
 import warnings
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,7 +15,6 @@ from torch.export.graph_signature import InputKind
 
 from adderops.inference import tracing
 from adderops.inference.program import Plans, Program
-from adderops.inference.watch import ModuleWatch
 from adderops.ops import capture
 from adderops.rewriting import copy_model
 
@@ -74,10 +77,28 @@ def _refusal(model: nn.Module, args: Sequence[Any]) -> str | None:
     if not all(map(tracing.is_quiet, model.modules())):
         return "the model has hooks"
     trial = tracing.without_plans(copy_model(model))
-    watch, buffers = ModuleWatch(trial.modules()), [each.clone() for each in trial.buffers()]
-    python_state = random.getstate()
+    before, generators = [*_contents(trial, set())], _generators()
     with torch.no_grad(), torch.random.fork_rng([]):
         trial(*_copies(args))
-    if not (watch.holds() and all(map(torch.equal, buffers, trial.buffers()))):
+    if before != [*_contents(trial, set())]:
         return "the forward pass changes the model"
-    return None if random.getstate() == python_state else "the model draws Python's random numbers"
+    return None if _generators() == generators else "the model draws Python's or NumPy's random numbers"
+
+
+def _generators() -> list[Any]:
+    numpy = sys.modules.get("numpy")
+    return [random.getstate(), numpy and pickle.dumps(numpy.random.get_state())]
+
+
+def _contents(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Every number and string that can be reached from a value, and a digest of each tensor."""
+    if isinstance(value, int | float | str | None):
+        yield repr(value)
+    elif isinstance(value, Tensor):
+        yield repr((value.shape, value.detach().double().sum().item()))
+    elif id(value) not in seen and not isinstance(value, type | ModuleType):
+        seen.add(id(value))
+        is_container = isinstance(value, list | tuple | set | deque)
+        members = value.values() if isinstance(value, dict) else value if is_container else ()
+        for member in (*members, *getattr(value, "__dict__", {}).values()):
+            yield from _contents(member, seen)

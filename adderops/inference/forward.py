@@ -6,19 +6,19 @@ whose guards do the watching. A call that plans cannot serve runs the container'
 
 import inspect
 import itertools
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils.hooks import RemovableHandle
 
 from adderops import torch_private
 from adderops.inference import tracing
 from adderops.inference.dynamo import Captured
 from adderops.inference.program import Plans, Program
-from adderops.inference.watch import ModuleWatch
+from adderops.inference.watch import HookWatch, ModuleWatch
 from adderops.ops import adder_output, capture
 from adderops.ops.dispatch import is_plain
 
@@ -46,7 +46,7 @@ class PlannedForward(tracing.OwnForward):
         self.module: nn.Module = state["module"]
         self._traced: dict[int, Traced] = {}  # by the number of arguments
         self._captured = Captured(self.module, PlannedForward.__call__)
-        self._hooks_checked = -1
+        self._has_hooks = HookWatch(self.module).finds_any
 
     @property
     def __wrapped__(self) -> Any:
@@ -62,6 +62,10 @@ class PlannedForward(tracing.OwnForward):
         check_eval(self.module)
         if torch.compiler.is_dynamo_compiling():
             return type(self.module).forward(self.module, *args, **kwargs)
+        # A shallow copy of the module, as DataParallel makes, shares this object. Only the caller shows that.
+        caller = sys._getframe(1).f_locals.get("self")
+        if caller is not self.module and getattr(caller, "__dict__", {}).get("forward") is self:
+            return type(caller).forward(caller, *args, **kwargs)
         # After a graph break Dynamo would compile every frame below, ours too.
         return (torch.compiler.disable(self._call) if capture.state.active else self._call)(args, kwargs)
 
@@ -72,6 +76,8 @@ class PlannedForward(tracing.OwnForward):
             traced = self._traced.get(len(args)) if is_positional else None
             if traced and traced.holds():
                 return traced(*args)
+            # Dynamo also takes our containers if others' code is inside, so that one plan spans both. But it
+            # cannot take hooks, and a trace then just calls that code.
             is_own = kind in tracing.CONTAINERS or tracing.is_layer(module)
             if is_own and (tracing.is_known(module) or self._has_hooks()):
                 if is_positional and takes(module, args):
@@ -80,16 +86,6 @@ class PlannedForward(tracing.OwnForward):
             elif not self._has_hooks():
                 return self._captured(args, kwargs)
         return kind.forward(module, *args, **kwargs)
-
-    def _has_hooks(self) -> bool:
-        """Dynamo does not guard against new hooks. Registering one takes an id, so few calls need to look."""
-        latest = RemovableHandle.next_id
-        if self._hooks_checked != latest:
-            inner = (each for child in self.module.children() for each in child.modules())
-            if any(any(torch_private.forward_hooks(each)) for each in inner):
-                return True
-            self._hooks_checked = latest
-        return False
 
 
 def check_eval(module: nn.Module) -> None:

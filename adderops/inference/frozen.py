@@ -12,52 +12,53 @@ from adderops.inference.exporting import Exported, signature
 from adderops.ops import capture
 from adderops.ops.dispatch import is_exporting
 
+_ABSENT = object()
 _REMEDY = "Change the model that was given to fuse, and fuse it again"
 
 
 class Frozen(tracing.Sealed):
     """Has its source's state dict and plain attributes, but no children, and refuses to be changed."""
 
-    def __init__(self, source: nn.Module, example: Any = None) -> None:
-        """Calls like the `example`, a tuple of arguments, are captured once and for all by torch.export."""
+    def __init__(self, source: nn.Module, example: tuple[Any, ...] = ()) -> None:
+        """Others' code is exported for calls like the `example`. Its other calls go to the source."""
         super().__init__()
         self.eval()
-        vars(self).update(source=source.requires_grad_(False), is_exposed=False, _runners={})
-        vars(self).update(_signature=example and (signature(example) or ()), _number=dynamo.number_for(self))
-
+        self._is_traced = type(source) in tracing.CONTAINERS and tracing.is_known(source)
+        self._exported_call = None if self._is_traced else signature(example)
         # Only a Sequential can end with a layer that returns something else than a new tensor.
-        is_ours = type(source) in tracing.CONTAINERS - {nn.Sequential}
-        self._architecture = is_ours and hashlib.sha256(repr(source).encode()).hexdigest()
+        is_one_operator = self._is_traced and type(source) is not nn.Sequential
+        self._architecture = is_one_operator and hashlib.sha256(repr(source).encode()).hexdigest()
+        self._number, self.is_exposed, self._runners = dynamo.number_for(self), False, dict[Any, Any]()
+        vars(self)["source"] = source.requires_grad_(False)  # not as a child
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, x: Any = _ABSENT, *others: Any, **kwargs: Any) -> Any:
         forward.check_eval(self)
+        args = () if x is _ABSENT else (x, *others)
         if torch.compiler.is_dynamo_compiling():
-            is_known = (
-                self._signature is None and not kwargs and all(isinstance(each, Tensor) for each in args)
-            )
-            if capture.is_active() and is_known:
-                return dynamo.sealed_call(self._number, *args)
-            if is_known and self._architecture and _is_plain_inference(args):
-                return torch.ops.adderops.frozen(list(args), self._number, self._architecture)
-        elif args and isinstance(args[0], fx.Proxy):
-            tracer: Any = args[0].tracer
-            return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
+            if self._is_traced and not kwargs and all(isinstance(each, Tensor) for each in args):
+                if capture.is_active():
+                    return dynamo.sealed_call(self._number, *args)
+                if self._architecture and _is_plain_inference(args):
+                    return torch.ops.adderops.frozen(list(args), self._number, self._architecture)
+        elif isinstance(x, fx.Proxy):
+            tracer: Any = x.tracer
+            if not (path := tracer.path_of_module(self)):
+                raise RuntimeError("torch.fx cannot see into a frozen model: trace it before fusing")
+            return tracer.create_proxy("call_module", path, args, kwargs)
         elif not kwargs and forward.suits_plans(self, args) and (run := self.runner(args)):
             return run(*args)
         return self.source(*args, **kwargs)
 
     def runner(self, args: tuple[Any, ...]) -> Any:
         """What runs such a call without watching the source, if anything can."""
-        key = (
-            signature(args)
-            if self._signature
-            else all(isinstance(each, Tensor) for each in args) and len(args)
-        )
-        if key and key not in self._runners:
-            if self._signature is None and forward.takes(self.source, args):
+        key: Any
+        if self._is_traced:
+            if not all(isinstance(each, Tensor) for each in args):
+                return None
+            if (key := len(args)) not in self._runners and forward.takes(self.source, args):
                 self._runners[key] = forward.Traced(self, len(args))
-            elif key == self._signature:
-                self._runners[key] = Exported(self.source, args, self.is_exposed)
+        elif (key := signature(args)) and key == self._exported_call and key not in self._runners:
+            self._runners[key] = Exported(self.source, args, self.is_exposed)
         return self._runners.get(key)
 
     def __getattr__(self, name: str) -> Any:
@@ -66,14 +67,15 @@ class Frozen(tracing.Sealed):
             return super().__getattr__(name)
         value = getattr(source, name)
         if not isinstance(value, int | float | str | None):
-            raise AttributeError(f"this {type(source).__name__} is frozen, which hides its {name}. {_REMEDY}")
+            # No AttributeError, which `getattr` and `hasattr` would take for the part's absence.
+            raise RuntimeError(f"this {type(source).__name__} is frozen, which hides its {name}. {_REMEDY}")
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         source = vars(self).get("source")
         is_new = source is not None and name not in vars(self) and not hasattr(type(self), name)
         # Others' code may read an attribute that does not exist yet.
-        if is_new and (hasattr(source, name) or (self._signature is not None and not name.startswith("_"))):
+        if is_new and (hasattr(source, name) or (not self._is_traced and not name.startswith("_"))):
             raise AttributeError(
                 f"this {type(source).__name__} is frozen, so its {name} cannot change. {_REMEDY}"
             )
@@ -100,9 +102,8 @@ class Frozen(tracing.Sealed):
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, missing: list[str],
         unexpected: list[str], errors: list[str],
     ) -> None:  # fmt: skip
-        super()._load_from_state_dict(
-            state, prefix, metadata, False, missing, unexpected, errors
-        )  # for hooks
+        # Only for its hooks.
+        super()._load_from_state_dict(state, prefix, metadata, False, missing, unexpected, errors)
         own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
         assign = metadata.get("assign_to_params_buffers", False)
         self._changed(is_exposed=assign)

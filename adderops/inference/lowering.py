@@ -10,7 +10,7 @@ from torch import Tensor
 
 from adderops.ops import layout
 from adderops.plan.plan import Maps, Misfit, Shape, target_shape
-from adderops.plan.steps import Step
+from adderops.plan.steps import Adder, Conv, Step
 
 HALF = torch.float16, torch.bfloat16
 
@@ -38,6 +38,7 @@ class Value:
     channels_last: bool
     storage: int  # the number of the value whose memory it would share in torch
     is_raw: bool = False  # an adder layer's output that no norm has followed
+    is_permuted: bool = False  # an input in neither layout, whose strides torch would hand on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Lowering:
         self.options: list[Any] = []  # what those depend on, beside the weights
         self.inputs: dict[Any, Value] = {}  # by their origin
         self.weights: list[Weight] = []
-        self.written: set[int] = set()  # the values that torch would make in place
+        self.overwritten: Value | None = None  # by the latest operation, if that works in place
         self.samples: dict[int, Shape] = {}
         self.dtypes: dict[int, torch.dtype] = {}  # of the steps' results in torch
         self.batch = 0
@@ -93,9 +94,10 @@ class Lowering:
         require(maps.shape[0] == self.batch, "its operands differ in their batch size")
         self._check(tensor)
         self.samples[number] = maps.sample
-        self.inputs[operand.origin] = value = Value(
-            number, shape, tensor.dtype, channels_last, number, operand.is_raw
-        )
+        strides = [stride for size, stride in zip(shape, tensor.stride(), strict=True) if size > 1]
+        is_permuted = not channels_last and strides != sorted(strides, reverse=True)
+        value = Value(number, shape, tensor.dtype, channels_last, number, operand.is_raw, is_permuted)
+        self.inputs[operand.origin] = value
         return value
 
     def maps(self, operand: Any, ranks: Iterable[int] = (2, 3, 4)) -> Value:
@@ -140,6 +142,7 @@ class Lowering:
         **fields: Any,
     ) -> Value:
         """A step's result is like its source, but for its shape and for the attributes in `result`."""
+        require(not source.is_permuted or kind in (Conv, Adder), "its input is a permuted view")
         number = len(self.samples)
         step = kind(source=source.number, target=number, **fields)
         try:
@@ -153,9 +156,20 @@ class Lowering:
             self.fillers[number] = fill
         shape = self.shape_of(number, len(source.shape)) if self.is_maps(source) else source.shape
         changes: dict[str, Any] = {"number": number, "shape": shape, "storage": number, **(result or {})}
-        value = dataclasses.replace(source, **changes)
+        value = dataclasses.replace(source, is_permuted=False, **changes)
         self.dtypes[number] = value.dtype
         return value
+
+    def in_place(self, result: Value, operand: Value) -> Value:
+        """The result of an operation that torch writes into its operand."""
+        require(
+            (result.shape, result.dtype) == (operand.shape, operand.dtype), "it changes its operand's type"
+        )
+        require(
+            operand.storage not in {each.number for each in self.inputs.values()}, "it writes to an input"
+        )
+        self.overwritten = operand
+        return dataclasses.replace(result, storage=operand.storage, channels_last=operand.channels_last)
 
     def result_dtype(self, input: Value, weight: Tensor) -> torch.dtype:
         """That of a convolution or a linear layer."""

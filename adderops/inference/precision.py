@@ -20,7 +20,9 @@ def protect(model: nn.Module) -> None:
     """A module that is 16-bit already has nothing left to protect."""
     for module in model.modules():
         is_narrow = any(each.dtype in HALF for each in (*module.parameters(), *module.buffers()))
-        if isinstance(module, (AdderLayer, QuantizedLayer, *NORMS)) and not is_narrow:
+        # Such as a FrozenBatchNorm, or another module that only calls `F.batch_norm`.
+        is_norm = isinstance(module, NORMS) or ("running_mean" in module._buffers and not module._modules)
+        if (is_norm or isinstance(module, AdderLayer | QuantizedLayer)) and not is_narrow:
             vars(module).setdefault("_apply", _Apply(module))
 
 

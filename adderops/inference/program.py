@@ -38,7 +38,7 @@ class Packed:
         watched = [each for each in lowering.weights if id(each.tensor) not in sealed]
         self._origins = [each.origin for each in watched]
         self._fixed = not any(isinstance(each, fx.Node) for each in self._origins)
-        with torch.no_grad(), torch.inference_mode(False):
+        with torch.inference_mode(False), torch.no_grad():
             filled = [
                 dataclasses.replace(step, **lowering.fillers.get(step.target, dict)()) for step in plan.steps
             ]
@@ -47,8 +47,9 @@ class Packed:
         self._watch = WeightWatch([each.tensor for each in watched])
 
     def is_current(self, known: Known) -> bool:
-        origins = self._origins
-        return self._watch.holds(origins if self._fixed else [known.get(each, each) for each in origins])
+        weights = self._origins if self._fixed else [known.get(each, each) for each in self._origins]
+        needs_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in weights)
+        return not needs_gradients and self._watch.holds(weights)
 
 
 def _executor(plan: Plan, backend: str, lowering: Lowering) -> Any:
@@ -97,6 +98,7 @@ class Plans:
 
     def __init__(self, sealed: Collection[int] = ()) -> None:
         self.sealed = sealed
+        self.reads: dict[int, tuple[fx.Node, ...]] = {}  # by the first node: the results that decide its call
         self.calls: dict[Any, Call | str] = {}  # or why the node runs in torch
         self.packed: dict[int, dict[str, Packed]] = {}  # by the first node, and then by the steps
 
@@ -120,47 +122,47 @@ class Program:
         )
         self.first_weight = min(map(self.placeholders.index, weights), default=None)
         self.graph = stretch.Graph(nodes, operations, last_uses, weights)
-        # Before each node: the earlier results that are still needed, and that are no weights.
-        self._live: list[list[fx.Node]] = []
-        live = [node for node in self.placeholders if node not in weights]
-        for position, node in enumerate((*nodes, self._output)):
-            self._live.append(live := [each for each in live if last_uses[each] >= position])
-            live = [*live, node]
 
     def run(self, args: Sequence[Any], plans: Plans) -> Any:
         note = capture.state.listener
         known = dict(zip(self.placeholders, args, strict=True))
         nodes, operations, position = self.graph.nodes, self.graph.operations, 0
         while position < len(nodes):
-            node, start = nodes[position], position
+            node = nodes[position]
             call = self._call(position, known, plans) if operations[position] else "no step covers it"
             if note:
                 note(node, call)
             if isinstance(call, str):
-                known[node], position = _in_torch(node, known, self._owner), position + 1
+                known[node] = _in_torch(node, known, self._owner)
+                used, position = (*node.all_input_nodes, node), position + 1
             else:
                 call.run(known)
-                position = call.end
-            for each in (*self._live[start], node):
+                used, position = plans.reads[position], call.end
+            for each in used:
                 if self.graph.last_uses[each] < position:
                     known.pop(each, None)
         result = self._output.args[0]
         return known[result] if isinstance(result, fx.Node) else _arguments(result, known)
 
     def _call(self, position: int, known: Known, plans: Plans) -> Call | str:
-        key = position, _context(), *[_described(known[each]) for each in self._live[position]]
-        call = plans.calls.get(key)
-        if isinstance(call, Call) and not call.packed.is_current(known):
-            plans.calls.clear()
-            call = None
-        if call is None:
-            if len(plans.calls) >= _MAX_CALLS + len(self.graph.nodes):
+        def key() -> tuple[Any, ...]:
+            return position, _context(), *[_described(known[each]) for each in plans.reads.get(position, ())]
+
+        def read(node: fx.Node) -> Any:
+            # Keys only grow, so those of earlier calls match no more.
+            if node not in self.graph.weights and node not in (reads := plans.reads.get(position, ())):
+                plans.reads[position] = *reads, node
+            return known[node]
+
+        call = plans.calls.get(key())
+        if call is None or (isinstance(call, Call) and not call.packed.is_current(known)):
+            if call is not None or len(plans.calls) >= _MAX_CALLS + len(self.graph.nodes):
                 plans.calls.clear()
-            call = plans.calls[key] = self._prepared(position, known, plans)
+            call = self._prepared(position, stretch.longest(self.graph, position, read), known, plans)
+            plans.calls[key()] = call
         return call
 
-    def _prepared(self, position: int, known: Known, plans: Plans) -> Call | str:
-        found = stretch.longest(self.graph, position, known)
+    def _prepared(self, position: int, found: stretch.Stretch, known: Known, plans: Plans) -> Call | str:
         lowering = found.lowering
         inputs = tuple(each.number for each in lowering.inputs.values())
         values = {

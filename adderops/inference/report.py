@@ -26,7 +26,7 @@ def of_modules(function: str, model: nn.Module) -> str:
             rows[fate].append(name)
     covered = sum(len(rows.get(each, ())) for each in (_MERGED, _QUANTIZED, _FROZEN))
     left = sum(len(names) for fate, names in rows.items() if fate.startswith("left"))
-    title = f"{function}: plans cover {covered} of {covered + left} layers"
+    title = f"{function}: plans cover {covered} of {covered + left} layers, in calls that need no gradient"
     return table(title, dict(sorted(rows.items(), key=lambda row: row[0].startswith("left"))))
 
 

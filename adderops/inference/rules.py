@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adderops.inference.lowering import HALF, Lowering, Value, refuse, require
+from adderops.inference.lowering import HALF, Lowering, Value, Weight, refuse, require
 from adderops.ops import layout
 from adderops.ops.arguments import per_axis, window_of
 from adderops.plan import steps
@@ -153,7 +153,7 @@ def native_batch_norm(
 def activation(name: str) -> Rule:
     def rule(plan: Lowering, input: Any, inplace: bool = False) -> Value:
         result = plan.add(steps.Elementwise, x := plan.value(input), activation=name)
-        return replace(result, storage=x.storage) if inplace else result
+        return plan.in_place(result, x) if inplace else result
 
     return rule
 
@@ -173,6 +173,7 @@ def add(plan: Lowering, input: Any, other: Any) -> Value:
 def mul(plan: Lowering, input: Any, other: Any) -> Value:
     first, second = plan.maps(input), plan.maps(other)
     require(len(first.shape) == len(second.shape), "it broadcasts")
+    require(not first.is_permuted, "its input is a permuted view")
     gated = {step.target for step in plan.steps[-4:] if _makes_gates(step)}
     # Of two operands of one size, the gates are the one whose last steps the product can take over.
     x, gates = sorted((first, second), key=lambda each: (-math.prod(each.shape), each.number in gated))
@@ -345,6 +346,7 @@ def flatten(plan: Lowering, input: Any, start_dim: int = 0, end_dim: int = -1) -
 
 
 def size(plan: Lowering, input: Any, dim: int | None = None) -> Any:
+    require(not isinstance(input, Weight), "it reads a weight's shape")
     shape = torch.Size(input.shape if isinstance(input, Value) else input.tensor.shape)
     return shape if dim is None else shape[dim]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from adderops.inference.lowering import Lowering, Operand, Uncovered, Value, Weight, require
 from adderops.inference.operations import Operation
@@ -29,8 +29,8 @@ class Stretch(NamedTuple):
     results: dict[fx.Node, Any]  # those that later nodes use: values, or constants such as shapes
 
 
-def longest(graph: Graph, start: int, known: Mapping[fx.Node, Any]) -> Stretch:
-    """`known` holds what the earlier nodes gave."""
+def longest(graph: Graph, start: int, known: Callable[[fx.Node], Any]) -> Stretch:
+    """`known` gives the result of an earlier node."""
     end, reason = len(graph.nodes), ""
     # A rule that gives up may have added steps and inputs, so the run is then lowered again without it.
     while isinstance(found := _lowered(graph, start, end, known), _Cut):
@@ -43,36 +43,27 @@ class _Cut(NamedTuple):
     reason: str
 
 
-def _lowered(graph: Graph, start: int, end: int, known: Mapping[fx.Node, Any]) -> Any:
+def _lowered(graph: Graph, start: int, end: int, known: Callable[[fx.Node], Any]) -> Any:
     lowering, made = Lowering(), dict[fx.Node, Any]()
 
-    def resolve(node: fx.Node) -> Any:
-        if node in made:
-            return made[node]
-        if not isinstance(value := known[node], Tensor):
-            # The parts of another node's result have no origin, by which a later call could find them.
-            require(not _holds_tensors(value), "it reads a part of another operation's result")
-            return value
-        if node in graph.weights:
-            return Weight(value, node)
-        require(type(plain := adder_output.plain(value)) is Tensor, "an operand is of a tensor subclass")
-        return Operand(plain, node, plain is not value)
-
-    def constant(value: Any) -> Any:
-        return Weight(value, value) if isinstance(value, Tensor) else value
+    def resolve(argument: Any) -> Any:
+        if not isinstance(argument, fx.Node):
+            return Weight(argument, argument) if isinstance(argument, Tensor) else argument
+        return made[argument] if argument in made else _from_outside(graph, argument, known(argument))
 
     for index in range(start, end):
         node, operation = graph.nodes[index], graph.operations[index]
         if operation is None:
             return _Cut(index, "no step covers it")
         try:
-            args, kwargs = _mapped(
-                (node.args, node.kwargs),
-                lambda each: resolve(each) if isinstance(each, fx.Node) else constant(each),
-            )
+            args, kwargs = _mapped((node.args, node.kwargs), resolve)
+            lowering.overwritten = None
             result = operation.rule(lowering, *args, **kwargs)
-            if isinstance(result, Value):
-                result = _after_writes(lowering, graph, index, made, result, args, operation.in_place)
+            if operation.in_place:
+                result = lowering.in_place(result, lowering.value(args[0]))
+            if lowering.overwritten is not None:
+                still_used = {each: value for each, value in made.items() if graph.last_uses[each] > index}
+                made |= _after_write(still_used, lowering.overwritten, result)
         except Uncovered as error:
             return _Cut(index, str(error))
         except (TypeError, ValueError, IndexError, AttributeError):
@@ -85,39 +76,27 @@ def _lowered(graph: Graph, start: int, end: int, known: Mapping[fx.Node, Any]) -
     return lowering, results
 
 
-def _after_writes(
-    lowering: Lowering,
-    graph: Graph,
-    index: int,
-    made: dict[fx.Node, Any],
-    result: Value,
-    args: Any,
-    in_place: bool,
-) -> Value:
-    """After an operation in place, each node that gave its operand stands for the result."""
-    if in_place:
-        operand = lowering.value(args[0])
-        require(
-            (result.shape, result.dtype) == (operand.shape, operand.dtype),
-            "it changes its operand's shape or type",
-        )
-        result = replace(result, storage=operand.storage, channels_last=operand.channels_last)
-    step = lowering.steps[-1] if lowering.steps else None
-    is_write = (
-        step and step.target == result.number != result.storage and (in_place or hasattr(step, "activation"))
-    )
-    if not (step and is_write) or result.number in lowering.written:
-        return result
-    lowering.written.add(result.number)
-    old = operand.number if in_place else step.source
-    require(result.storage not in {each.number for each in lowering.inputs.values()}, "it writes to an input")
-    for node, each in made.items():
-        if graph.last_uses[node] > index and any(
-            value.storage == result.storage for value in values_in(each)
-        ):
-            require(isinstance(each, Value) and each.number == old, "it writes to a tensor that has views")
-            made[node] = replace(each, number=result.number)
-    return result
+def _from_outside(graph: Graph, node: fx.Node, value: Any) -> Any:
+    if node in graph.weights:
+        require(isinstance(value, Tensor), "its options change from call to call")
+        return Weight(value, node)
+    if not isinstance(value, Tensor):
+        # The parts of another node's result have no origin, by which a later call could find them.
+        require(not _holds_tensors(value), "it reads a part of another operation's result")
+        return value
+    plain = adder_output.plain(value)
+    require(type(plain) in (Tensor, nn.Parameter), "an operand is of a tensor subclass")
+    return Operand(plain, node, plain is not value)
+
+
+def _after_write(made: Mapping[fx.Node, Any], old: Value, new: Value) -> dict[fx.Node, Value]:
+    """Each node that gave the overwritten tensor now stands for the new value."""
+    sharing = {
+        node: each for node, each in made.items() if any(v.storage == old.storage for v in values_in(each))
+    }
+    is_whole = all(isinstance(each, Value) and each.number == old.number for each in sharing.values())
+    require(is_whole, "it writes to a tensor that has views")
+    return {node: replace(each, number=new.number) for node, each in sharing.items()}
 
 
 def _escaping_view(lowering: Lowering, results: Mapping[fx.Node, Any]) -> int | None:

@@ -36,7 +36,7 @@ class QuantizedLayer(nn.Module):
         return self.fused0(input)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "bias") and name not in self._parameters:
+        if name in ("weight", "bias") and name not in self._parameters and name not in self._buffers:
             raise AttributeError(f"a quantized layer has no {name}: change the buffers of its child fused0")
         super().__setattr__(name, value)
 

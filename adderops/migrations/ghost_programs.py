@@ -6,9 +6,10 @@ biases, and the depthwise convolutions with theirs.
 """
 
 import functools
+import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,12 +89,12 @@ def layers_of(module: Any) -> Iterator[tuple[nn.Module, nn.Module | None, bool]]
         yield from layers_of(module.ghost2)
 
 
-def programs_of(module: nn.Module) -> dict[str, list[tuple[nn.Module, nn.Module | None, bool]]]:
+def programs_of(module: nn.Module) -> dict[str, Iterable[tuple[nn.Module, nn.Module | None, bool]]]:
     """The layers of each program that 0.2.0 may have made of the module, by the prefix of its keys."""
     if isinstance(module, GhostNet):
-        features = [(module.conv_stem, module.bn1, False), *layers_of(module.blocks)]
+        features = itertools.chain([(module.conv_stem, module.bn1, False)], layers_of(module.blocks))
         return {"0.": features, "1.": [(module.conv_head, None, False), (module.classifier, None, False)]}
-    return {"": list(layers_of(module))} if isinstance(module, (*tracing.GHOSTS, Program)) else {}
+    return {"": layers_of(module)} if isinstance(module, (*tracing.GHOSTS, Program)) else {}
 
 
 @functools.cache
@@ -156,6 +157,20 @@ class Program(nn.Module):
             layer.weight, layer.bias = (nn.Parameter(each.to(dense, copy=True)) for each in (weight, bias))
             self.layers.append(layer)
         self.eval()
+
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+        """In the old format, which a model that is fused today loads too."""
+        flat: tuple[list[Tensor], list[Tensor]] = [], []
+        for layer, is_depthwise in zip(self.layers, self.depthwise, strict=True):
+            own: Any = layer
+            flat[is_depthwise].append(own.weight if is_depthwise else own.weight.movedim(1, -1))
+            flat[1].append(own.bias)
+        destination = {} if destination is None else destination
+        for name, parts in zip(("dense", "fine"), flat, strict=True):
+            destination[prefix + name] = torch.cat(
+                [F.pad(each.flatten(), (0, -each.numel() % 16)) for each in parts]
+            )
+        return destination
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         output = _run(self.text, x, iter(self.layers))

@@ -27,34 +27,38 @@ class _MergedAdder(nn.Module):
     """An adder layer's attributes and bias, with its places as children."""
 
     fused0: Any
-    _parameters: Any
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         children = list(state["_modules"].values())
         places = {index: each._parameters | each._buffers for index, each in enumerate(children)}
         own, bias = states.widest("an adder layer", places), state["_parameters"]["bias"]
         layer: Any = nn.Module()
-        vars(layer).update(state, _parameters={"bias": bias}, _modules={}, centred=False)
-        raw_bias = own["bias"].double() + own["mean"]
+        vars(layer).update(
+            state, _parameters={"weight": own.get("weight"), "bias": bias}, _modules={}, centred=False
+        )
+        raw_bias, is_alone = own["bias"].double() + own["mean"], isinstance(self, _LoneAdder)
         if "grid" in own:
-            is_alone = isinstance(self, _LoneAdder)
             _become(self, QuantizedLayer(layer), state)
             self.fused0 = QuantizedAdder(self, own["weight_levels"], own["grid"], raw_bias, None)
             if is_alone:
                 self.fused0.scale, self.fused0.shift = own["scale"], own["shift"]
+            if "weight" in own:
+                self.register_parameter("weight", own["weight"])
+            # Code may read it, but today's states lack it.
+            self.register_buffer("bias", None if bias is None else bias.detach(), persistent=False)
         else:
-            kind: Any = (adder.AdderLinear, adder.AdderConv1d, adder.AdderConv2d)[own["weight"].dim() - 2]
-            layer.__class__ = kind
+            layer.__class__ = (adder.AdderLinear, adder.AdderConv1d, adder.AdderConv2d)[
+                own["weight"].dim() - 2
+            ]
             _become(self, layer, state)
             self.fused0 = fused_adder.FusedAdder(self)
             if bias is not None and bias.dtype.itemsize == 2:
-                bias = nn.Parameter(raw_bias.to(own["weight"]), bias.requires_grad)
-        self._parameters = {
-            name: each for name, each in {"weight": own.get("weight")}.items() if each is not None
-        }
-        self._parameters["bias"] = bias
+                self.bias = nn.Parameter(raw_bias.to(own["weight"]), bias.requires_grad)
         precision.protect(self)
-        vars(self)["_places"] = places, own, children[0].dtype  # for the module that merged it
+        if is_alone:
+            states.accept_released_states(self)
+        else:  # pickle builds the module that merged this one next, which restores the norms from these
+            vars(self)["_places"] = places, own, children[0].dtype
 
 
 class _Merge(NamedTuple):

@@ -7,7 +7,7 @@ or its `weight_levels` and `grid`. The norm kept its own keys too, but lost thei
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,18 +41,11 @@ def _named_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Mod
 def _upgrade(model: nn.Module, state: State, prefix: str, *rest: Any) -> None:
     modules, errors = dict(_named_modules(model, prefix)), rest[-1]
     for name, module in modules.items():
-        for part, layers in programs_of(module).items() if _may_have_programs(state, name) else ():
+        for part, layers in programs_of(module).items():
             try:
-                _unpack(
-                    state,
-                    name + part,
-                    layers,
-                    {each: key for key, each in modules.items() if key.startswith(name)},
-                )
+                _unpack(state, name + part, layers, _named_modules(module, name))
             except ValueError as error:
-                errors.append(
-                    f"{name + part}dense is from a fused Ghost module of another architecture: {error}"
-                )
+                errors.append(f"{name + part}dense is from a Ghost module of another architecture: {error}")
     merged = dict[str, dict[int, Place]]()
     for key in state:
         if key.startswith(prefix) and (match := _PLACE_KEY.fullmatch(key)):
@@ -62,14 +55,13 @@ def _upgrade(model: nn.Module, state: State, prefix: str, *rest: Any) -> None:
             _unmerge(state, name, places, modules)
 
 
-def _may_have_programs(state: State, prefix: str) -> bool:
-    return f"{prefix}dense" in state or f"{prefix}0.dense" in state
-
-
-def _unpack(state: State, prefix: str, layers: list[Any], names: Mapping[nn.Module, str]) -> None:
+def _unpack(
+    state: State, prefix: str, layers: Iterable[Any], modules: Iterable[tuple[str, nn.Module]]
+) -> None:
     """The norms were folded, so each becomes one that only adds the bias."""
     if f"{prefix}dense" not in state or f"{prefix}fine" not in state:
         return
+    names = {module: name for name, module in modules}
     reader, found = Reader(state[f"{prefix}dense"], state[f"{prefix}fine"]), {}
     for layer, norm, is_depthwise in layers:
         weight, bias = reader.layer(layer.weight.shape, is_depthwise)
@@ -115,44 +107,67 @@ def widest(name: str, places: Mapping[int, Place]) -> Place:
 
 
 def _unmerge(state: State, layer: str, places: Mapping[int, Place], modules: Mapping[str, nn.Module]) -> None:
-    keys = list(state)
-    start = keys.index(f"{layer}fused{min(places)}.{next(iter(places[min(places)]))}")
     for index, place in places.items():
         for name in place:
             del state[f"{layer}fused{index}.{name}"]
-    if (
-        not {"bias", "mean", "scale", "shift"} <= places.get(0, {}).keys()
-    ):  # a convolution with its norm folded in
+    if "mean" not in places.get(0, {}):  # a copy of a convolution, with its norm folded in
         return
     own = widest(layer.removesuffix("."), places)
-    is_quantized, is_paired = "grid" in own, False
+    # Also the buffer that `F.batch_norm` reads, whatever its name.
+    has_norm = any(_is_copy(each, own["mean"]) for key, each in state.items() if ".fused" not in f".{key}")
     for place in places.values():
-        # Nothing names a place's norm, but its mean is a copy of that norm's.
-        norm = None if is_neutral(place) else _norm_with(state, keys[start:] + keys[:start], place["mean"])
-        if norm is not None and (is_quantized or state[f"{norm}running_mean"].dtype.itemsize == 2):
+        norm = None if is_neutral(place) else _norm_of(place, layer, state, modules)
+        # A quantized layer's norm has its variance folded in, and a 16-bit one has lost its values.
+        if norm is not None and ("grid" in own or state[f"{norm}running_mean"].dtype.itemsize == 2):
             eps, is_affine = getattr(modules.get(norm), "eps", 1e-5), f"{norm}weight" in state
             values = norm_state(place["mean"], place["scale"], place["shift"], eps, is_affine)
             state |= {norm + key: value for key, value in values.items()}
-        is_paired |= place is own and norm is not None
-    if not is_quantized:
-        state[f"{layer}weight"] = own["weight"]
-        if f"{layer}bias" in state and state[f"{layer}bias"].dtype.itemsize == 2:
-            state[f"{layer}bias"] = own["bias"] + own["mean"]
+    if "grid" in own:
+        _as_quantized(state, layer, own, is_neutral(own) or not has_norm, modules.get(layer))
         return
-    names = "weight_levels", "grid", "bias", *(() if is_paired else ("scale", "shift"))
-    state |= {f"{layer}fused0.{name}": own[name] for name in names} | {f"{layer}fused0.offset": own["mean"]}
-    module = modules.get(layer)
+    state[f"{layer}weight"] = own["weight"]
+    if f"{layer}bias" in state and state[f"{layer}bias"].dtype.itemsize == 2:
+        state[f"{layer}bias"] = own["bias"] + own["mean"]
+
+
+def _as_quantized(
+    state: State, layer: str, place: Place, has_no_norm: bool, module: nn.Module | None
+) -> None:
+    names = "weight_levels", "grid", "bias", *(("scale", "shift") if has_no_norm else ())
+    state |= {f"{layer}fused0.{name}": place[name] for name in names} | {
+        f"{layer}fused0.offset": place["mean"]
+    }
     kept = module._parameters if isinstance(module, QuantizedLayer) else {}
-    if "weight" in own and "weight" in kept:
-        state[f"{layer}weight"] = own["weight"]
+    if "weight" in place and "weight" in kept:
+        state[f"{layer}weight"] = place["weight"]
     if "bias" not in kept:
         state.pop(f"{layer}bias", None)
 
 
-def _norm_with(state: State, keys: list[str], mean: Tensor) -> str | None:
-    for key in keys:
-        if not key.endswith("running_mean") or (stored := state[key]).shape != mean.shape:
-            continue
-        if torch.allclose(stored.double(), mean.to(stored).double(), rtol=2 * torch.finfo(stored.dtype).eps):
-            return key.removesuffix("running_mean")
-    return None
+def _norm_of(place: Place, layer: str, state: State, modules: Mapping[str, nn.Module]) -> str | None:
+    """The prefix of the place's norm. Nothing names it, but the place's values are copies of the norm's."""
+    means = (key for key in state if key.endswith("running_mean") and _is_copy(state[key], place["mean"]))
+    found = [key.removesuffix("running_mean") for key in means]
+    paired = getattr(getattr(modules.get(layer), "fused0", None), "norm", None)
+
+    def is_alike(norm: str) -> bool:
+        eps = getattr(modules.get(norm), "eps", 1e-5)
+        scale = state.get(f"{norm}weight", 1) / (state[f"{norm}running_var"] + eps).sqrt()
+        shift = state.get(f"{norm}bias", torch.zeros_like(scale))
+        return _is_copy(scale, place["scale"]) and _is_copy(shift, place["shift"])
+
+    # Untrained norms share their mean. Of those that are alike in all, any will do.
+    best = [each for each in found if is_alike(each)] or found
+    chosen = [each for each in best if modules.get(each) is paired] or best
+    if len(chosen) > 1 and not is_alike(chosen[0]):
+        raise RuntimeError(
+            f"cannot tell which of {chosen} is the norm that {layer}fused0 holds a changed copy of"
+        )
+    return next(iter(chosen), None)
+
+
+def _is_copy(stored: Any, value: Tensor) -> bool:
+    """Up to the rounding of what is stored."""
+    if not (isinstance(stored, Tensor) and stored.is_floating_point() and stored.shape == value.shape):
+        return False
+    return torch.allclose(stored.double(), value.to(stored).double(), rtol=4 * torch.finfo(stored.dtype).eps)

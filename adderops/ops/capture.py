@@ -13,7 +13,7 @@ class _State(threading.local):
     def __init__(self) -> None:
         # Not class attributes, which torch.compile 2.11 would take for constants.
         self.active = False
-        self.owner: Any = None  # the `PlannedForward` that is running
+        self.owner: Any = None  # the `Captured` that is running
         self.listener: Any = None  # is told how each node of a graph runs
 
 

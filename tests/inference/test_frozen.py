@@ -159,7 +159,7 @@ def test_a_frozen_module_refuses_changes():
     assert (type(fused), fused.stride) == (Frozen, 2)
     with pytest.raises(AttributeError, match="frozen, so its se cannot change"):
         fused.se = nn.Identity()
-    with pytest.raises(AttributeError, match="frozen, which hides its ghost1"):
+    with pytest.raises(RuntimeError, match="frozen, which hides its ghost1"):
         fused.ghost1.register_forward_hook(print)
     with pytest.raises(RuntimeError, match="call eval"):
         fused.train()(torch.ones(1, 6, 4, 4))
@@ -194,13 +194,14 @@ def counts(s, x):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
+        (lambda s, x: s._log.append(1) or s.inner(x) * len(s._log), "changes the model"),
         (counts, "the forward pass changes the model"),
         (lambda s, x: s.inner(x if x.sum() > 0 else -x), "torch.export cannot capture"),
     ],
 )
 @torch.no_grad()
 def test_code_that_no_graph_can_stand_for_keeps_its_guards(forward, reason):
-    model, x, texts = trained(users_block(forward, inner=Residual(), calls=0)), torch.randn(MAPS), []
+    model, x, texts = trained(users_block(forward, inner=Residual(), calls=0, _log=[])), torch.randn(MAPS), []
     fused = adderops.fuse(model, x, report=texts.append)
     assert reason in texts[0]
     for each in (x, -x):

@@ -254,7 +254,7 @@ def test_the_report_says_what_is_left_and_why(x):
     adderops.fuse(model, report=texts.append)
     adderops.fuse(model, x, report=texts.append)
     assert re.search(
-        r"plans cover 10 of 12 layers\n.*merged.*\n.*left.*GELU +4\n.*left: a hook.* 5$", texts[0]
+        r"plans cover 10 of 12 layers.*\n.*merged.*\n.*left.*GELU +4\n.*left: a hook.* 5$", texts[0]
     )
     assert re.search(
         r"1 plan with these steps: 2 Conv, 2 Adder\n +2 +left: no step covers it +4, 5$", texts[1]

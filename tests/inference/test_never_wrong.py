@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import adderops
 from adder_models import MAPS, Residual, adder, assert_same, block, how_it_runs, trained
@@ -225,3 +226,58 @@ def test_others_networks(create):
     found, plans, _ = how_it_runs(adderops.fuse(model), x)
     assert plans
     torch.testing.assert_close(found, model(x))
+
+
+def transposed_tokens(s, x):
+    tokens = x.flatten(2).transpose(1, 2)
+    return (tokens + s.fc(tokens)).transpose(1, 2).view(x.shape)
+
+
+CODE = {
+    "an option that varies": lambda s, x, n: F.conv2d(x, s.a.weight, padding=n, dilation=n),
+    "a permuted view": lambda s, x, n: transposed_tokens(s, x),
+    "a frozen module in a subgraph": lambda s, x, n: checkpoint(s.ghost, x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("forward", CODE.values(), ids=CODE)
+@torch.no_grad()
+def test_repeated_calls(forward):
+    model = block(forward, fc=nn.Linear(4, 4), ghost=adderops.GhostModule(4, 6)).eval()
+    fused, x = adderops.fuse(model), torch.randn(MAPS)
+    for n in range(1, 5):
+        assert_same(fused(x, n), model(x, n))
+
+
+@torch.no_grad()
+def test_a_shallow_copy_has_its_own_attributes():
+    model, x = trained(Configured()), torch.randn(MAPS)
+    shallow = copy.copy(adderops.fuse(model))
+    shallow.temperature = model.temperature = 2.0
+    assert_same(shallow(x), model(x))
+
+
+@torch.no_grad()
+def test_a_new_child_brings_its_hook():
+    model, x, other = trained(Residual()), torch.randn(MAPS), nn.Identity().eval()
+    other.register_forward_hook(lambda _, args, output: -output)
+    fused = adderops.fuse(model)
+    fused(x)
+    fused.skip = model.skip = other
+    assert_same(fused(x), model(x))
+
+
+def test_a_layer_that_is_unfrozen_later_gets_its_gradient():
+    fused = adderops.fuse(nn.Sequential(adder(), nn.Conv2d(4, 4, 1)).eval().requires_grad_(False))
+    assert not fused(torch.randn(MAPS)).requires_grad
+    fused[1].requires_grad_()
+    assert fused(torch.randn(MAPS)).requires_grad
+
+
+@torch.no_grad()
+def test_reading_a_weight_packs_nothing_anew():
+    fused, x = adderops.fuse(nn.Sequential(adder()).eval()), torch.randn(MAPS)
+    (before,) = how_it_runs(fused, x)[1]
+    fused[0](x)
+    assert how_it_runs(fused, x)[1][0] is before
+    assert not before.steps[0].weight.requires_grad
