@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import os
 import threading
 import warnings
@@ -11,12 +11,16 @@ from typing import Any
 
 import torch
 
+from adderops.backends.batch_norm_on_ghost import BatchNormOnGhost
+from adderops.backends.fused_composition import FusedComposition
 from adderops.backends.interface import Backend
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 
 # Asked in this order, before the reference backend, when the user names none.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+# For each optional module, what stands in for it, and the module that the stand-in runs on.
+_STAND_INS = {"fused_adder_conv": (FusedComposition, "adder_conv"), "batch_norm": (BatchNormOnGhost, "ghost")}
 
 
 class _Choice(threading.local):
@@ -73,8 +77,12 @@ def select(name: str | None, device: torch.device, dtype: torch.dtype) -> str:
 
 @functools.cache
 def kernels(name: str, operator: str) -> Any:
-    """One backend's module for one operator."""
-    return importlib.import_module(f"{__name__}.{name}.{operator}")
+    """One backend's module for one operator, or what stands in for an optional module that it lacks."""
+    module = f"{__name__}.{name}.{operator}"
+    if operator in _STAND_INS and not importlib.util.find_spec(module):
+        stand_in, basis = _STAND_INS[operator]
+        return stand_in(kernels(name, basis))
+    return importlib.import_module(module)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The batch norm's kernels for a backend whose Ghost kernels compute it, as their primary form."""
+"""The batch norm's kernels for a backend without its own: the primary form of its Ghost kernels."""
 
 import functools
 
@@ -15,28 +15,32 @@ def _primary_form(activation: str, channels_last: bool) -> GhostGeometry:
     return GhostGeometry(stride=1, keep=True, activation=activation, channels_last=channels_last)
 
 
-def forward(
-    ghost: GhostKernels,
-    input: Tensor,
-    residual: Tensor | None,
-    norm: Norm,
-    activation: str,
-    channels_last: bool,
-    out: Tensor,
-    running: Running,
-) -> None:
-    geometry = _primary_form(activation, channels_last)
-    ghost.forward(input, None, residual, norm, _NO_NORM, geometry, out, (running, _UNTRACKED))
+class BatchNormOnGhost:
+    def __init__(self, ghost: GhostKernels) -> None:
+        self._ghost, self.TRACKED = ghost, ghost.TRACKED
 
+    def forward(
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        norm: Norm,
+        activation: str,
+        channels_last: bool,
+        out: Tensor,
+        running: Running,
+    ) -> None:
+        geometry = _primary_form(activation, channels_last)
+        self._ghost.forward(input, None, residual, norm, _NO_NORM, geometry, out, (running, _UNTRACKED))
 
-def backward(
-    ghost: GhostKernels,
-    grad: Tensor,
-    input: Tensor,
-    norm: Norm,
-    activation: str,
-    channels_last: bool,
-    out: NormGradients,
-) -> None:
-    gradients = GhostGradients(out.input, None, out.weight, out.bias, None, None)
-    ghost.backward(grad, input, None, norm, _NO_NORM, _primary_form(activation, channels_last), gradients)
+    def backward(
+        self,
+        grad: Tensor,
+        input: Tensor,
+        norm: Norm,
+        activation: str,
+        channels_last: bool,
+        out: NormGradients,
+    ) -> None:
+        geometry = _primary_form(activation, channels_last)
+        gradients = GhostGradients(out.input, None, out.weight, out.bias, None, None)
+        self._ghost.backward(grad, input, None, norm, _NO_NORM, geometry, gradients)

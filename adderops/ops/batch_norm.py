@@ -4,7 +4,7 @@ backends/batch_norm_interface.py defines them. With `batch`, the operator is giv
 returns them, and the gradient operator takes them back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from adderops.backends.reference.batch_norm import formula
 from adderops.ops import layout, running_statistics
 from adderops.ops.arguments import check_activation, check_tensor
 from adderops.ops.prepared import Implementation, Launch, Tensors
-from adderops.ops.registration import Gradients, Operator, differentiable_gradients
+from adderops.ops.registration import Gradients, Operator
 from adderops.ops.running_statistics import Tracked
 
 
@@ -160,25 +160,41 @@ def batch_statistics(norm: Any) -> Tensors:
 
 def _save(tensors: Tensors, results: Tensors, options: Options) -> Tensors:
     (input, _, weight, bias, *given), (_, *measured) = tensors, results
-    return input, weight, bias, *(measured if options.batch else given)
+    return input, None, weight, bias, *(measured if options.batch else given)
 
 
-def _backward(grad: Tensor, saved: Tensors, options: Options, needs: Sequence[bool]) -> Gradients:
-    input, weight, bias, mean, var = saved
-    needs_input, _, needs_weight, needs_bias, _, _ = needs
-    wanted = needs_input, needs_weight, needs_bias
-    found: Gradients = None, None, None
-    if torch.is_grad_enabled():
+def _by_kernel(grad: Tensor, saved: Tensors, options: Options) -> Gradients:
+    input, _, *vectors = saved
+    of_input, of_weight, of_bias = gradient((input, grad, *vectors), options)
+    return of_input, None, of_weight, of_bias, None, None
 
-        def output(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-            return _portable((input, None, weight, bias, mean, var), options)[0]
 
-        found = differentiable_gradients(output, grad, (input, weight, bias), wanted)
-    elif any(wanted):
-        found = gradient((input, grad, weight, bias, mean, var), options)
-    of_input, of_weight, of_bias = found
-    every = of_input, grad, of_weight, of_bias, None, None
-    return [each if needed else None for each, needed in zip(every, needs, strict=True)]
+def backward_rule(
+    by_kernel: Callable[..., Gradients], portable: Callable[..., Tensors]
+) -> Callable[..., Any]:
+    """For an operator that saves its operands, with None for the residual, whose gradient is the output's.
+
+    The gradient kernel has no derivative, so `create_graph=True` differentiates the portable formula.
+    """
+
+    def backward(grad: Tensor, saved: Tensors, options: Any, needs: Sequence[bool]) -> Gradients:
+        places = [place for place, needed in enumerate(needs) if needed and saved[place] is not None]
+        found: Any = {}
+        if places and torch.is_grad_enabled():
+            # Aliases keep apart the gradients of a tensor that is passed twice.
+            aliases = [None if each is None else each.view_as(each) for each in saved]
+            leaves: Tensors = [aliases[place] for place in places]
+            output, *_ = portable(aliases, options)
+            gradients = torch.autograd.grad(output, leaves, grad, create_graph=True, allow_unused=True)
+            found = dict(zip(places, gradients, strict=True))
+        elif places:
+            found = by_kernel(grad, saved, options)
+        return [
+            (found[place] if place in places else grad) if needed else None
+            for place, needed in enumerate(needs)
+        ]
+
+    return backward
 
 
 _SIGNATURE = (
@@ -190,7 +206,7 @@ forward = Operator(
     f"batch_norm(Tensor input, Tensor? residual, {_SIGNATURE}",
     Implementation(Options, _allocate, _bind, _arrange),
     save=_save,
-    backward=_backward,
+    backward=backward_rule(_by_kernel, _portable),
     portable=_portable,
 )
 gradient = Operator(

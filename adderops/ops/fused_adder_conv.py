@@ -6,7 +6,6 @@ The result has the input's dtype. Derivatives recompute it from the plain operat
 """
 
 import functools
-import importlib.util
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ import torch
 from torch import Tensor
 
 from adderops import backends
-from adderops.backends.fused_composition import FusedComposition
 from adderops.backends.interface import FusedAdderConvKernels
 from adderops.backends.reference.batch_norm import ACTIVATE, CHAIN
 from adderops.ops import adder_conv, adder_derivatives, fused_calls, layout
@@ -54,15 +52,9 @@ def arrange(tensors: Tensors, results: Tensors) -> Tensors:
     return *all_dense(operands, results), layout.with_strides_of(residual, output)
 
 
-@functools.cache
-def _kernels(name: str) -> FusedAdderConvKernels:
-    if importlib.util.find_spec(f"{backends.__name__}.{name}.fused_adder_conv"):
-        return backends.kernels(name, "fused_adder_conv")
-    return FusedComposition(backends.kernels(name, "adder_conv"))
-
-
 def _bind(tensors: Tensors, _results: Tensors, options: Options) -> Launch:
-    kernels = _kernels(backends.select(options.backend, tensors[0].device, tensors[0].dtype))
+    backend = backends.select(options.backend, tensors[0].device, tensors[0].dtype)
+    kernels: FusedAdderConvKernels = backends.kernels(backend, "fused_adder_conv")
     geometry = geometry_of(options)
 
     def launch(*tensors: Any) -> None:

@@ -4,18 +4,15 @@ In a schema, each norm is six arguments, the fields of `Norm`. A norm with batch
 or variance: they are results, and the gradient operator takes them back.
 """
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor
 
 from adderops.backends.ghost_interface import GhostGeometry
 from adderops.backends.reference.ghost import formula
 from adderops.ops import ghost_call
-from adderops.ops.batch_norm import batch_statistics
+from adderops.ops.batch_norm import backward_rule, batch_statistics
 from adderops.ops.ghost_call import Options
 from adderops.ops.prepared import Tensors
-from adderops.ops.registration import Gradients, Operator, differentiable_gradients
+from adderops.ops.registration import Gradients, Operator
 
 
 def _portable(tensors: Tensors, options: Options) -> Tensors:
@@ -28,30 +25,13 @@ def _portable(tensors: Tensors, options: Options) -> Tensors:
 
 def _save(tensors: Tensors, results: Tensors, options: Options) -> Tensors:
     (input, weight, _, *vectors), (_, *measured) = tensors, results
-    return input, weight, *ghost_call.with_statistics(vectors, measured, options)
+    return input, weight, None, *ghost_call.with_statistics(vectors, measured, options)
 
 
-def _backward(grad: Tensor, saved: Tensors, options: Options, needs: Sequence[bool]) -> Gradients:
-    input, weight, *vectors = saved
-    needs_input, needs_weight, _, needs_weight1, needs_bias1, _, _, needs_weight2, needs_bias2, _, _ = needs
-    wanted = needs_input, needs_weight, needs_weight1, needs_bias1, needs_weight2, needs_bias2
-    found: Gradients = (None,) * len(wanted)
-    if torch.is_grad_enabled():
-        weight1, bias1, mean1, var1, weight2, bias2, mean2, var2 = vectors
-
-        def output(*leaves: Tensor) -> Tensor:
-            input, weight, weight1, bias1, weight2, bias2 = leaves
-            vectors = weight1, bias1, mean1, var1, weight2, bias2, mean2, var2
-            return _portable((input, weight, None, *vectors), options)[0]
-
-        found = differentiable_gradients(
-            output, grad, (input, weight, weight1, bias1, weight2, bias2), wanted
-        )
-    elif any(wanted):
-        found = gradient((input, weight, grad, *vectors), options)
-    of_input, of_weight, of_weight1, of_bias1, of_weight2, of_bias2 = found
-    every = of_input, of_weight, grad, of_weight1, of_bias1, None, None, of_weight2, of_bias2, None, None
-    return [each if needed else None for each, needed in zip(every, needs, strict=True)]
+def _by_kernel(grad: Tensor, saved: Tensors, options: Options) -> Gradients:
+    input, weight, _, *vectors = saved
+    of_input, of_weight, weight1, bias1, weight2, bias2 = gradient((input, weight, grad, *vectors), options)
+    return of_input, of_weight, None, weight1, bias1, None, None, weight2, bias2, None, None
 
 
 _NORM = "Tensor? weight{0}, Tensor? bias{0}, Tensor? mean{0}, Tensor? var{0}, float eps{0}, bool batch{0}"
@@ -64,7 +44,7 @@ forward = Operator(
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     ghost_call.FORWARD,
     save=_save,
-    backward=_backward,
+    backward=backward_rule(_by_kernel, _portable),
     portable=_portable,
 )
 gradient = Operator(

@@ -222,14 +222,3 @@ def _check_strided(tensors: Tensors) -> None:
     for tensor in tensors:
         if tensor is not None and tensor.layout != torch.strided:
             raise RuntimeError(f"adderops takes dense tensors, got one with layout {tensor.layout}")
-
-
-def differentiable_gradients(
-    formula: Callable[..., Tensor], grad: Tensor, tensors: Tensors, needs: Sequence[bool]
-) -> Gradients:
-    """For `create_graph=True`, in an operator whose gradient operator has no derivative."""
-    # Aliases keep apart the gradients of a tensor that is passed twice.
-    aliases = [each.view_as(each) if needed else each for each, needed in zip(tensors, needs, strict=True)]
-    wanted = [each for each, needed in zip(aliases, needs, strict=True) if needed]
-    found = iter(torch.autograd.grad(formula(*aliases), wanted, grad, create_graph=True) if wanted else ())
-    return [next(found) if needed else None for needed in needs]
