@@ -94,10 +94,6 @@ ADDEROPS_API const char *adderops_fused_adder_conv_forward(const adderops_conv *
                                                            const adderops_fused_conv_tensors *,
                                                            const adderops_runtime *);
 
-/* CPU only: max-pooling of float32 maps that share a layout, without dilation. The weight gives the window's
- * size, and has no data. */
-ADDEROPS_API adderops_conv_fn adderops_max_pool;
-
 /* Adder convolution in the CUDA library. */
 
 typedef struct {
@@ -262,52 +258,6 @@ typedef const char *adderops_gating_fn(const adderops_gating *, const adderops_p
 ADDEROPS_API adderops_gating_fn adderops_channel_scale;
 ADDEROPS_API adderops_gating_fn adderops_channel_dot;
 
-/* Fused Ghost programs, which adderops/backends/ghost_program.py defines. CPU only. */
-
-enum adderops_step_kind {
-  ADDEROPS_STEP_MODULE,
-  ADDEROPS_STEP_DEPTHWISE,
-  ADDEROPS_STEP_MEAN,
-  ADDEROPS_STEP_HALVE,
-  ADDEROPS_STEP_GATE
-};
-
-/* Where maps lie. Any other value is an offset into one sample's arena. */
-enum adderops_place { ADDEROPS_PLACE_NONE = -1, ADDEROPS_PLACE_INPUT = -2, ADDEROPS_PLACE_OUTPUT = -3 };
-
-/* Offsets count elements. */
-typedef struct {
-  int64_t kind, activation;
-  int64_t source, other, target;              /* places */
-  int64_t input[3], other_size[3], output[3]; /* their channels, height and width */
-  int64_t primary, multiplier, conv[2], kernel[2], stride;
-  int64_t dense, fine[3]; /* offsets of the convolution; the first bias, the taps and the second bias */
-  /* A multiple of 16, with room for (primary rounded up to 16) * (3 + multiplier * (3 + taps) + the
-   * convolution's weights for each output channel). */
-  int64_t packed;
-} adderops_ghost_step;
-
-typedef struct {
-  int64_t steps, batch;
-  int64_t dtype, channels_last; /* of the input and the output; beside 16-bit ones, all else is float32 */
-  int64_t arena;                /* elements for each sample */
-} adderops_ghost_program;
-
-typedef struct {
-  const adderops_ghost_step *steps;
-  void *packed;             /* its contents depend on the instruction set */
-  const void *dense, *fine; /* for packing */
-  const void *input;        /* for running, as is the output */
-  void *output;
-} adderops_ghost_program_tensors;
-
-typedef const char *adderops_ghost_program_fn(const adderops_ghost_program *,
-                                              const adderops_ghost_program_tensors *,
-                                              const adderops_runtime *);
-
-ADDEROPS_API adderops_ghost_program_fn adderops_ghost_program_pack;
-ADDEROPS_API adderops_ghost_program_fn adderops_ghost_program_run;
-
 /* Quantized adder convolution, which adderops/backends/quantized_interface.py defines. The dtype is that of
  * the input, the residual and a scaled output. */
 
@@ -328,28 +278,6 @@ typedef struct {
   void *output;
 } adderops_quantized_tensors;
 
-/* A chain of layers, whose maps are float32 and share one memory format. CPU only. */
-
-typedef struct {
-  adderops_conv layer;              /* the call sets its batch size */
-  int64_t source, residual, target; /* each an adderops_place */
-} adderops_quantized_step;
-
-typedef struct {
-  int64_t steps, batch;
-  int64_t arena; /* elements for each sample */
-} adderops_quantized_chain;
-
-/* Each step's adderops_quantized_weights follow it in memory. */
-typedef struct {
-  const adderops_quantized_step *steps;
-  const float *input;
-  float *output;
-} adderops_quantized_chain_tensors;
-
-ADDEROPS_API const char *adderops_quantized_chain_run(const adderops_quantized_chain *,
-                                                      const adderops_quantized_chain_tensors *,
-                                                      const adderops_runtime *);
 ADDEROPS_API const char *adderops_quantized_pack(const adderops_conv *,
                                                  const adderops_quantized_pack_tensors *,
                                                  const adderops_runtime *);

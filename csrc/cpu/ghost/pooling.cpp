@@ -50,18 +50,6 @@ template <class T> void Pooling<T>::mean() const {
   });
 }
 
-template <class T> void Pooling<T>::halve() const {
-  each_strip(*this, [&](int64_t n, Lanes lanes, Range rows, const Strip<T> &written, Traffic &traffic) {
-    const Strip<T> strip(source, n, lanes, {2 * rows.begin, 2 * rows.end}, source.width);
-    for (int64_t h = rows.begin; h < rows.end; ++h) {
-      const Pixels<T> upper = strip.row(2 * h), lower = strip.row(2 * h + 1), to = written.row(h);
-      traffic.each(target.width, [=](int64_t w) ADDEROPS_INLINED {
-        to.set(w, (upper[2 * w] + upper[2 * w + 1] + lower[2 * w] + lower[2 * w + 1]) * T(0.25));
-      });
-    }
-  });
-}
-
 template <class T> void Pooling<T>::gate(int64_t function) const {
   const Nearest down(other.height, target.height), across(other.width, target.width);
   const Gated<T> gated{function == ADDEROPS_HARDSIGMOID};

@@ -38,8 +38,6 @@ template <class T> struct Pooling {
   const adderops_runtime &runtime;
 
   void mean() const;
-  // Means of 2x2 pixels.
-  void halve() const;
   // The source times the other maps, which go through an adderops_gate or the identity, and are resized by
   // nearest neighbours.
   void gate(int64_t function) const;
