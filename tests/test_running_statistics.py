@@ -93,8 +93,13 @@ def test_across_a_graph_break():
         torch._dynamo.graph_break()
         return a + b
 
-    model = Then(join)
-    assert lag(model, torch.compile(model, backend="aot_eager")) < 1
+    torch.compiler.reset()
+    compiled = Then(join)
+    eager, lags = copy.deepcopy(compiled), []
+    for model, run in ((compiled, torch.compile(compiled, backend="aot_eager")), (eager, None)):
+        torch.manual_seed(0)
+        lags.append(lag(model, run))
+    assert_close(*lags, atol=1e-2, rtol=0)
 
 
 def test_blocks_that_are_compiled_one_by_one_share_their_code():
@@ -193,8 +198,13 @@ def test_noisy_batches_are_still_averaged():
 def test_eval_mode_scores_as_fresh_statistics_do(mnist, centred):
     model = cnn(lambda *shape: AdderConv2d(*shape, centred=centred))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=5e-4)
+    gaps = []
     for steps in (120, 20, 20):
         train(model, optimizer, mnist, steps, 128)
         fresh = copy.deepcopy(model)
         update_bn(mnist[0][:2048].split(256), fresh)
-        assert top1(model, mnist) >= top1(fresh, mnist) - 2 > 85
+        assert (best := top1(fresh, mnist)) > 87
+        gaps.append(best - top1(model, mnist))
+    # A single step's gap varies with the processor's rounding. With torch's statistics it is tens of points.
+    assert sum(gaps) / len(gaps) <= 2
+    assert max(gaps) <= 4

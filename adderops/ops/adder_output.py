@@ -8,6 +8,7 @@ An output that belongs to another subclass keeps that class, and does the same t
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -75,10 +76,19 @@ class _AtGraphBoundary:
         self._read, self._write = read, write
 
     def __get__(self, tensor: Any, _: Any = None) -> Any:
-        return self if tensor is None else self._read(tensor)
+        if tensor is None:
+            return self
+        _leave_reads_uncompiled()
+        return self._read(tensor)
 
     def __set__(self, tensor: Any, value: Any) -> None:
         self._write(tensor, value)
+
+
+@functools.cache
+def _leave_reads_uncompiled() -> None:
+    """After a graph break Dynamo would compile them too. Its own tracing makes the first, so it is loaded."""
+    _AtGraphBoundary.__get__ = torch.compiler.disable(_AtGraphBoundary.__get__)  # type: ignore[method-assign]
 
 
 class AdderOutput(Tensor):
