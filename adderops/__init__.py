@@ -7,7 +7,7 @@ from adderops import functional, migrations, models  # noqa: F401 (old pickles n
 from adderops.acceleration import accelerate
 from adderops.adaptive import adaptive_rate, rescale_gradients
 from adderops.backends import use_backend
-from adderops.checkpoint import load_checkpoint
+from adderops.checkpoints.checkpoint import load_checkpoint
 from adderops.conversion import convert
 from adderops.inference import fuse
 from adderops.layers.adder import AdderConv1d, AdderConv2d, AdderLinear

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adderops.ops import adder_conv, adder_output, lowering
-from adderops.ops import centred as centred_conv
+from adderops.ops.adder import adder_conv, lowering
+from adderops.ops.adder import centred as centred_conv
 from adderops.ops.arguments import Size, sign_gradients
+from adderops.ops.norm import adder_output
 
 __all__ = ["adder_conv1d", "adder_conv2d", "adder_linear", "l1_distance"]
 

@@ -67,7 +67,7 @@ def stages(device: str, results: Path) -> dict[str, Stage]:
         **{name: Stage(seconds, "bench", [suite(name, only)]) for name, (seconds, only) in _SUITES.items()},
         "tests": Stage(220, "tests", [_pytest("-k", f"not (2_to_the_31 or {_REALISTIC})", *workers)]),
         # Alone, since the other tests' workers would leave these too little memory.
-        "large": Stage(60, "tests", [_pytest("-k", "2_to_the_31", "-n", "1", "tests/test_gpu.py")]),
+        "large": Stage(60, "tests", [_pytest("-k", "2_to_the_31", "-n", "1", "tests/backends/test_gpu.py")]),
         "sanitizer": Stage(110, "sanitizer", _sanitized(device)),
     }
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import adderops
 from adderops import backends
-from adderops.ops.ghost import ghost
+from adderops.ops.ghost.ghost import ghost
 
 _LAYOUTS = _NCHW, _NHWC = torch.contiguous_format, torch.channels_last
 # No size is a multiple of a tile. Channels in and out, further arguments, and the input's form.

@@ -227,7 +227,7 @@ ADDEROPS_API const char *adderops_ghost_module_forward(const adderops_ghost_modu
                                                        const adderops_ghost_module_tensors *,
                                                        const adderops_runtime *);
 
-/* The products of adderops/ops/pointwise.py. CPU only. */
+/* The products of adderops/ops/ghost/pointwise.py. CPU only. */
 
 typedef struct {
   int64_t batch, pixels, in, out;

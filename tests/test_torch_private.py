@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import adderops
 from adderops import torch_private
-from adderops.ops import adder_conv
+from adderops.ops.adder import adder_conv
 
 PACKAGE = Path(adderops.__file__).parent
 

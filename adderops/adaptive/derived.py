@@ -1,4 +1,4 @@
-"""A layer's part in keeping the running mean after it up to date. ops/following.py has the rest."""
+"""A layer's part in keeping the running mean after it up to date. ops/norm/following.py has the rest."""
 
 import functools
 import weakref
@@ -10,8 +10,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from adderops.adaptive import marks
-from adderops.ops import following
-from adderops.ops.offsets import new_key
+from adderops.ops.norm import following
+from adderops.ops.norm.offsets import new_key
 
 Copies = Sequence[tuple[Tensor, Tensor]]  # each a parameter, and the copy that is stepped for it
 

@@ -15,8 +15,8 @@ from torch.optim.optimizer import (
 from adderops.adaptive import copies, derived, marks
 from adderops.adaptive.boosting import StandIn
 from adderops.adaptive.rescaling import rescale
-from adderops.ops import following
 from adderops.ops.dispatch import uncompiled
+from adderops.ops.norm import following
 
 # An attribute of the optimizer, which neither its state dict nor its pickle holds.
 _RECORD = "_adderops_record"

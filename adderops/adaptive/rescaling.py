@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from adderops.adaptive import copies, derived, marks
-from adderops.ops import following
 from adderops.ops.dispatch import uncompiled
+from adderops.ops.norm import following
 
 _MIN_NORM = 1e-12
 

@@ -33,7 +33,7 @@ class Norm(NamedTuple):
 
 
 class Tracking(NamedTuple):
-    """How far running statistics move towards a batch's. ops/running_statistics.py says why.
+    """How far running statistics move towards a batch's. ops/norm/running_statistics.py says why.
 
     The gain is the momentum, unless there are `samples`, which a Ghost operator's second norm never has.
     Then, with sums over the channels, it is `max(momentum, drift / (drift + noise))`, or the momentum if

@@ -1,7 +1,7 @@
 """Calls into the native libraries.
 
 Each `ctypes.Structure` of the package mirrors the struct of csrc/adderops.h that has its name, as `Conv` does
-`adderops_conv`. tests/test_native_structs.py compiles the header and compares them.
+`adderops_conv`. tests/backends/test_native_structs.py compiles the header and compares them.
 """
 
 import ctypes

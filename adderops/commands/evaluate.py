@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from adderops import checkpoint, checkpoint_format, models
+from adderops import models
+from adderops.checkpoints import checkpoint, checkpoint_format
 from adderops.commands import shared
 from adderops.models import catalogue
 from adderops.training import limits, pixel_scale

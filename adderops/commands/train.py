@@ -7,7 +7,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from adderops import checkpoint, checkpoint_format, models
+from adderops import models
+from adderops.checkpoints import checkpoint, checkpoint_format
 from adderops.commands import shared
 from adderops.training import settings
 

@@ -15,10 +15,10 @@ from torch import nn
 
 from adderops import torch_private
 from adderops.adaptive.regrouping import regrouping
-from adderops.checkpoint import with_ties
-from adderops.checkpoint_forms import is_own
-from adderops.checkpoint_kinds import holds_adder_weights
-from adderops.checkpoint_norms import NARROW, has_values, width
+from adderops.checkpoints.checkpoint import with_ties
+from adderops.checkpoints.checkpoint_forms import is_own
+from adderops.checkpoints.checkpoint_kinds import holds_adder_weights
+from adderops.checkpoints.checkpoint_norms import NARROW, has_values, width
 from adderops.conversion import forms, norms
 from adderops.conversion.forms import Form
 from adderops.layers.form import CENTRED_KEY, enclosing_load, stored_forms

@@ -18,8 +18,9 @@ from adderops import torch_private
 from adderops.inference import tracing
 from adderops.inference.program import Plans, Program
 from adderops.inference.watch import ModuleWatch
-from adderops.ops import adder_output, capture, layout
+from adderops.ops import capture, layout
 from adderops.ops.dispatch import library
+from adderops.ops.norm import adder_output
 
 _serial = itertools.count()
 # A graph can name a module only by a number.

@@ -19,8 +19,9 @@ from adderops.inference import tracing
 from adderops.inference.dynamo import Captured
 from adderops.inference.program import Plans, Program
 from adderops.inference.watch import HookWatch, ModuleWatch
-from adderops.ops import adder_output, capture
+from adderops.ops import capture
 from adderops.ops.dispatch import is_plain
+from adderops.ops.norm import adder_output
 
 
 class Traced:
@@ -63,7 +64,7 @@ class PlannedForward(tracing.OwnForward):
         if torch.compiler.is_dynamo_compiling():
             return type(self.module).forward(self.module, *args, **kwargs)
         # A shallow copy of the module, as DataParallel makes, shares this object. Only the caller shows that.
-        caller = sys._getframe(1).f_locals.get("self")
+        caller: Any = sys._getframe(1).f_locals.get("self")
         if caller is not self.module and getattr(caller, "__dict__", {}).get("forward") is self:
             return type(caller).forward(caller, *args, **kwargs)
         # After a graph break Dynamo would compile every frame below, ours too.

@@ -17,7 +17,8 @@ from adderops.inference.lowering import Lowering, Value
 from adderops.inference.operations import operation_of
 from adderops.inference.stepwise import Stepwise
 from adderops.inference.watch import WeightWatch
-from adderops.ops import adder_output, capture
+from adderops.ops import capture
+from adderops.ops.norm import adder_output
 from adderops.plan import passes, serial, steps
 from adderops.plan.plan import Plan
 

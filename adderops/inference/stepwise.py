@@ -15,7 +15,7 @@ from adderops import backends
 from adderops.backends.batch_norm_interface import Norm
 from adderops.backends.ghost_interface import KERNEL_SIZES, STRIDES, GhostGeometry
 from adderops.backends.reference.batch_norm import ACTIVATE
-from adderops.ops import fused_adder_conv, quantized
+from adderops.ops.adder import fused_adder_conv, quantized
 from adderops.plan import steps
 from adderops.plan.plan import Maps, Plan, Shape
 

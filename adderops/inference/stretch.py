@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from adderops.inference.lowering import Lowering, Operand, Uncovered, Value, Weight, require
 from adderops.inference.operations import Operation
-from adderops.ops import adder_output
+from adderops.ops.norm import adder_output
 
 
 class Graph(NamedTuple):

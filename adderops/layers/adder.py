@@ -12,9 +12,10 @@ from adderops.adaptive import check_eta
 from adderops.adaptive.derived import FollowedModule
 from adderops.backends.interface import ConvGeometry
 from adderops.layers.form import AdderModule
-from adderops.ops import adder_output, capture, layout
+from adderops.ops import capture, layout
+from adderops.ops.adder.conv_shapes import check_geometry
 from adderops.ops.arguments import Size, integer, padding_per_side, per_axis, sign_gradients
-from adderops.ops.conv_shapes import check_geometry
+from adderops.ops.norm import adder_output
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _AUTHORS_NAMES = {"adder": "weight", "b": "bias"}

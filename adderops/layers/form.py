@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from adderops import checkpoint_forms
 from adderops.adaptive import AdaptiveRateModule
-from adderops.checkpoint_forms import CENTRED_KEY
+from adderops.checkpoints import checkpoint_forms
+from adderops.checkpoints.checkpoint_forms import CENTRED_KEY
 
 # The forms in the latest load, by the layers' prefixes. Its list of missing keys identifies a load.
 _latest: ContextVar[tuple[Any, dict[str, bool]]] = ContextVar("latest", default=(None, {}))

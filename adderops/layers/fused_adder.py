@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from adderops import functional
 from adderops.layers.adder import pad_sides
-from adderops.ops import adder_output
 from adderops.ops.arguments import padding_per_side
 from adderops.ops.dispatch import library
+from adderops.ops.norm import adder_output
 
 # Of a layer along 0, 1 or 2 axes, with a number for each axis. `same` stands for `padding="same"`.
 GEOMETRY = "int[] stride, int[] padding, bool same, int[] dilation, int groups"

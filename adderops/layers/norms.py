@@ -14,8 +14,8 @@ from torch import Tensor, fx, nn
 
 from adderops.layers import fusible, stages
 from adderops.layers.adder import AdderLayer
-from adderops.ops.adder_output import for_our_norm
-from adderops.ops.norms import as_maps
+from adderops.ops.norm.adder_output import for_our_norm
+from adderops.ops.norm.norms import as_maps
 
 
 class _Stable(nn.Module):

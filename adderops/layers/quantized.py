@@ -9,9 +9,11 @@ from torch import Tensor, fx, nn
 from adderops import backends
 from adderops.backends.reference.quantized import levels
 from adderops.layers.fused_adder import GEOMETRY, FusedAdder, as_maps, from_maps
-from adderops.ops import adder_output, capture, quantized
+from adderops.ops import capture
+from adderops.ops.adder import quantized
 from adderops.ops.arguments import window_of
 from adderops.ops.dispatch import library
+from adderops.ops.norm import adder_output
 
 _AFFINE = {"scale": "weight", "shift": "bias"}  # with their names in a norm
 

@@ -9,10 +9,11 @@ from adderops import backends
 from adderops.backends.batch_norm_interface import Norm
 from adderops.backends.interface import PRECISION
 from adderops.layers import fusible
-from adderops.ops import adder_output, batch_norm, ghost, ghost_call, ghost_module
-from adderops.ops.offsets import Offsets
-from adderops.ops.pointwise import DTYPES, channel_scale, covers, gated, pointwise
-from adderops.ops.running_statistics import Tracked, run_and_update
+from adderops.ops.ghost import ghost, ghost_call, ghost_module
+from adderops.ops.ghost.pointwise import DTYPES, channel_scale, covers, gated, pointwise
+from adderops.ops.norm import adder_output, batch_norm
+from adderops.ops.norm.offsets import Offsets
+from adderops.ops.norm.running_statistics import Tracked, run_and_update
 
 _BATCH_NORMS = nn.BatchNorm2d, nn.BatchNorm1d
 _NO_NORM = Norm()

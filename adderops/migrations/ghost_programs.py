@@ -158,7 +158,7 @@ class Program(nn.Module):
             self.layers.append(layer)
         self.eval()
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """In the old format, which a model that is fused today loads too."""
         flat: tuple[list[Tensor], list[Tensor]] = [], []
         for layer, is_depthwise in zip(self.layers, self.depthwise, strict=True):

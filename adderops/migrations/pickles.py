@@ -43,7 +43,7 @@ class _MergedAdder(nn.Module):
             if is_alone:
                 self.fused0.scale, self.fused0.shift = own["scale"], own["shift"]
             if "weight" in own:
-                self.register_parameter("weight", own["weight"])
+                self.register_parameter("weight", children[0].weight)
             # Code may read it, but today's states lack it.
             self.register_buffer("bias", None if bias is None else bias.detach(), persistent=False)
         else:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from adderops import backends
-from adderops.ops import quantized
+from adderops.ops.adder import quantized
 from adderops.ops.arguments import Size, integer, padding_per_side, per_axis
 
 

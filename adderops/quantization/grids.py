@@ -14,7 +14,7 @@ from adderops import backends
 from adderops.backends.quantized_interface import MAX_ZERO_POINT
 from adderops.backends.reference.quantized import levels
 from adderops.functional import adder_conv2d
-from adderops.ops import quantized
+from adderops.ops.adder import quantized
 from adderops.quantization.calibration import Observation
 
 # How the ranges shrink, and how often: from all that was seen to the typical windows', and on from there.

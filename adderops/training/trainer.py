@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from adderops.checkpoint_format import FORMAT_KEY, FORMAT_VERSION
+from adderops.checkpoints.checkpoint_format import FORMAT_KEY, FORMAT_VERSION
 from adderops.layers.adder import AdderLayer
 from adderops.models import catalogue
 from adderops.models.counts import weighted_layers

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import adderops
-from adderops.ops import adder_conv
+from adderops.ops.adder import adder_conv
 from bench.adder import formulas
 from bench.adder.shapes import LAYOUTS, Layer
 from bench.session import Contender

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse as fold_norms
 
 import adderops
-from adderops import checkpoint, checkpoint_format
+from adderops.checkpoints import checkpoint, checkpoint_format
 from adderops.training import datasets, inputs, labelling, pixel_scale
 from bench.ghost_baselines import calibrated
 from bench.records import Row

@@ -17,7 +17,7 @@ import adderops
 from adder_models import MAPS, Residual, calls, runs_as_one_plan, trained
 from adderops import AdderConv1d, AdderConv2d, AdderLinear, quantize
 from adderops.models.resnet import BasicBlock
-from adderops.ops import quantized as operator
+from adderops.ops.adder import quantized as operator
 from adderops.quantization import QuantizedAdder, integer_sums
 from backend_suite import LAYOUTS, over
 from formula import Case

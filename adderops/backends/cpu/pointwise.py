@@ -1,4 +1,4 @@
-"""The products of ops/pointwise.py through csrc/cpu/ghost. A call's maps share layout and dtype.
+"""The products of ops/ghost/pointwise.py through csrc/cpu/ghost. A call's maps share layout and dtype.
 
 Each function takes a call's two operands and its result, and returns the launch for tensors like those.
 """

@@ -1,6 +1,6 @@
-// Running statistics, as `Running` in adderops/backends/ghost_interface.py defines them. In torch they are a
-// dozen operators on a few values each, and after a layer has emptied the caches those cost 3% of a small
-// network's step.
+// Running statistics, as `Running` in adderops/backends/batch_norm_interface.py defines them. In torch they
+// are a dozen operators on a few values each, and after a layer has emptied the caches those cost 3% of a
+// small network's step.
 #include "cpu/ghost/running.h"
 
 #include <algorithm>

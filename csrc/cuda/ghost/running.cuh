@@ -1,5 +1,5 @@
 // Batch statistics from their sums, and the running statistics that `Running` in
-// adderops/backends/ghost_interface.py defines.
+// adderops/backends/batch_norm_interface.py defines.
 //
 // The gain depends on all channels, so one block does this, beside those that do the launch's main work.
 #pragma once

@@ -1,0 +1,1 @@
+"""Reading users' files, and telling which kind and form of layer saved them."""

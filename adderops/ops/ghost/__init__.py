@@ -1,0 +1,1 @@
+"""The Ghost operator, and the 1x1 products and gates around it."""

@@ -1,0 +1,1 @@
+"""The batch norm, and what makes torch's norms right after an adder layer."""
