@@ -33,7 +33,8 @@ _LARGE_WEIGHT_BYTES, _GROUP_PIXELS = 256 << 10, 96
 # Smaller maps then need larger groups. So a new stage starts where no later map has more pixels than these.
 _STAGE_PIXELS = 64, 16, 4
 # With fewer filters or several groups, adder kernels put pixels in the lanes and suit contiguous maps.
-_FEW_FILTERS = 16
+# On many pixels, so do layers with just that many.
+_FEW_FILTERS, _MANY_PIXELS = 16, 1024
 
 
 def _integers(*names: str) -> tuple[tuple[str, type[c_int64]], ...]:
@@ -244,15 +245,17 @@ def _planar_values(plan: Plan, shapes: dict[int, Shape], given: dict[int, _Stora
     """The contiguous ones. An inner value is channels-last, unless its step is faster on planes."""
     planar = {value for value, maps in given.items() if not maps.channels_last or maps.all_channels == 1}
     for step in plan.steps:
-        if step.source in planar and step.target not in given and _keeps_planes(step):
+        if step.source in planar and step.target not in given and _keeps_planes(step, shapes[step.target]):
             planar.add(step.target)
     return planar
 
 
-def _keeps_planes(step: Step) -> bool:
+def _keeps_planes(step: Step, target: Shape) -> bool:
+    channels, height, width = target
     match step:
         case steps.Adder():
-            return step.groups > 1 or len(step.weight) < _FEW_FILTERS
+            is_narrow = channels <= _FEW_FILTERS if height * width > _MANY_PIXELS else channels < _FEW_FILTERS
+            return step.groups > 1 or is_narrow
         case steps.Pool():
             return step.reduction == "max"
     return isinstance(step, steps.Elementwise)
