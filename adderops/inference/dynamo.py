@@ -19,8 +19,8 @@ from adderops.inference import tracing
 from adderops.inference.program import Plans, Program
 from adderops.inference.watch import ModuleWatch
 from adderops.ops import capture, layout
-from adderops.ops.dispatch import library
 from adderops.ops.norm import adder_output
+from adderops.ops.registration import define
 
 _serial = itertools.count()
 # A graph can name a module only by a number.
@@ -54,9 +54,7 @@ def _frozen(inputs: Sequence[Tensor], number: int, _architecture: str) -> Tensor
 
 
 # How a user's own torch.compile calls a frozen module. Its disk cache tells modules apart by `architecture`.
-library.define("frozen(Tensor[] inputs, int number, str architecture) -> Tensor")
-library.impl("frozen", _frozen, "CompositeExplicitAutograd")
-torch.library.register_fake("adderops::frozen", _frozen, lib=library)
+frozen_call = define("frozen(Tensor[] inputs, int number, str architecture) -> Tensor", _frozen, _frozen)
 
 
 class _Graph:

@@ -39,7 +39,7 @@ class Frozen(tracing.Sealed):
                 if capture.is_active():
                     return dynamo.sealed_call(self._number, *args)
                 if self._architecture and _is_plain_inference(args):
-                    return torch.ops.adderops.frozen(list(args), self._number, self._architecture)
+                    return dynamo.frozen_call(list(args), self._number, self._architecture)
         elif isinstance(x, fx.Proxy):
             tracer: Any = x.tracer
             if not (path := tracer.path_of_module(self)):

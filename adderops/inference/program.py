@@ -48,6 +48,8 @@ class Packed:
         self._watch = WeightWatch([each.tensor for each in watched])
 
     def is_current(self, known: Known) -> bool:
+        if not self._origins:
+            return True
         weights = self._origins if self._fixed else [known.get(each, each) for each in self._origins]
         needs_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in weights)
         return not needs_gradients and self._watch.holds(weights)

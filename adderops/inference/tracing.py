@@ -16,6 +16,7 @@ from adderops.conversion.norms import FeatureBatchNorm
 from adderops.inference.operations import LAYERS, LayerCall
 from adderops.inference.precision import NORMS, Narrowing
 from adderops.layers import fusible, ghost
+from adderops.layers.fused_adder import FusedAdder
 from adderops.models import ghost as ghost_models
 from adderops.models import plain, regnet_x, resnet
 from adderops.rewriting import rewrite
@@ -120,7 +121,8 @@ class _Tracer(GraphAppendingTracer):
     def twin(self, name: str, module: Any, is_root: bool = False, is_watched: bool = True) -> nn.Module:
         """The root's hooks have run already."""
         parts = list(module.modules()) if is_layer(module) else [module]
-        self.modules += parts if is_watched else ()
+        # A FusedAdder has no state, and is not called.
+        self.modules += [each for each in parts if is_watched and type(each) is not FusedAdder]
         if module.training or not all(is_quiet(each) or (is_root and each is module) for each in parts):
             return _Recorder(self, _ModuleCall(name, module))
         if is_layer(module):

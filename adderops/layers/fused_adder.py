@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from adderops import functional
 from adderops.layers.adder import pad_sides
 from adderops.ops.arguments import padding_per_side
-from adderops.ops.dispatch import library
 from adderops.ops.norm import adder_output
+from adderops.ops.registration import define
 
 # Of a layer along 0, 1 or 2 axes, with a number for each axis. `same` stands for `padding="same"`.
 GEOMETRY = "int[] stride, int[] padding, bool same, int[] dilation, int groups"
@@ -28,7 +27,7 @@ class FusedAdder(nn.Module):
         self.eval()
 
     def forward(self, input: Tensor) -> Tensor:
-        return torch.ops.adderops.adder_layer.default(self.padded(input), *self.arguments())
+        return adder_layer(self.padded(input), *self.arguments())
 
     def arguments(self) -> tuple[Any, ...]:
         """The operator's, after its input."""
@@ -86,8 +85,8 @@ def _adder_layer(
 
 
 # Dynamo and torch.export keep a composite operator as one node.
-library.define(
+adder_layer = define(
     f"adder_layer(Tensor input, Tensor weight, Tensor? bias, {GEOMETRY}, bool centred, str input_grad, "
-    "str weight_grad) -> Tensor"
+    "str weight_grad) -> Tensor",
+    _adder_layer,
 )
-library.impl("adder_layer", _adder_layer, "CompositeImplicitAutograd")

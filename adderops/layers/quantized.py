@@ -12,8 +12,8 @@ from adderops.layers.fused_adder import GEOMETRY, FusedAdder, as_maps, from_maps
 from adderops.ops import capture
 from adderops.ops.adder import quantized
 from adderops.ops.arguments import window_of
-from adderops.ops.dispatch import library
 from adderops.ops.norm import adder_output
+from adderops.ops.registration import define
 
 _AFFINE = {"scale": "weight", "shift": "bias"}  # with their names in a norm
 
@@ -96,7 +96,7 @@ class QuantizedAdder(FusedAdder):
         return _convolve(self.padded(input), self.weight_levels, self.grid, (None,) * 3, *self.geometry())
 
     def forward(self, input: Tensor) -> Tensor:
-        run = torch.ops.adderops.quantized_layer.default if capture.is_active() else _quantized_layer
+        run = quantized_layer if capture.is_active() else _quantized_layer
         return run(self.padded(input), *self.arguments())
 
     def arguments(self) -> tuple[Any, ...]:
@@ -162,8 +162,8 @@ def _quantized_layer(
     return adder_output.wrap(_convolve(input, weight, grid, (bias, scale, shift), *geometry))
 
 
-library.define(
+quantized_layer = define(
     "quantized_layer(Tensor input, Tensor weight, Tensor grid, Tensor bias, Tensor offset, Tensor? scale, "
-    f"Tensor? shift, {GEOMETRY}) -> Tensor"
+    f"Tensor? shift, {GEOMETRY}) -> Tensor",
+    _quantized_layer,
 )
-library.impl("quantized_layer", _quantized_layer, "CompositeImplicitAutograd")

@@ -21,7 +21,7 @@ from adderops.inference import tracing
 from adderops.layers import ghost
 from adderops.models.ghost import ConvNormAct, GhostNet
 from adderops.ops import layout
-from adderops.ops.dispatch import library
+from adderops.ops.registration import define
 
 
 class _Step(NamedTuple):
@@ -192,5 +192,6 @@ def _exported(input: Tensor, dense: Tensor, fine: Tensor, text: str, backend: st
     )
 
 
-library.define("ghost_program(Tensor input, Tensor dense, Tensor fine, str program, str? backend) -> Tensor")
-library.impl("ghost_program", _exported, "CompositeImplicitAutograd")
+define(
+    "ghost_program(Tensor input, Tensor dense, Tensor fine, str program, str? backend) -> Tensor", _exported
+)
