@@ -158,6 +158,7 @@ def test_graph_of_a_training_step(device):
 
 
 @pytest.mark.parametrize("form", ["fused", "quantized"])
+@torch.no_grad()
 def test_inference_forms_never_wait_and_replay(device, form):
     model, values = network(device).eval(), torch.randn(8, 3, 9, 9, device=device)
     model = adderops.fuse(model) if form == "fused" else adderops.quantize(model, [values])
