@@ -66,6 +66,7 @@ def _inference(device: str) -> Results:
     for layout, (in_channels, out_channels, arguments, *_) in itertools.product(_LAYOUTS, _LAYERS):
         layer = adderops.AdderConv2d(in_channels, out_channels, **arguments)
         model = nn.Sequential(layer, nn.BatchNorm2d(out_channels), nn.ReLU()).to(device).eval()
+        model.requires_grad_(False)  # or a call would not run as a plan
         input = _maps(in_channels, device, layout)
         yield f"fused {layer}", adderops.fuse(model, report=None)(input)
         yield f"quantized {layer}", adderops.quantize(model, [input], report=None)(input)

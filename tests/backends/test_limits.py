@@ -34,7 +34,11 @@ def expanded(*shape):
 
 
 def unit(*arguments, **keywords):
-    return nn.Sequential(AdderConv2d(4, 4, *arguments, **keywords), nn.BatchNorm2d(4), nn.ReLU()).eval()
+    return (
+        nn.Sequential(AdderConv2d(4, 4, *arguments, **keywords), nn.BatchNorm2d(4), nn.ReLU())
+        .eval()
+        .requires_grad_(False)
+    )
 
 
 def quantized(*arguments, **keywords):

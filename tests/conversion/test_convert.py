@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import adderops
+from adder_models import calls
 from adderops import AdderConv1d, AdderConv2d, AdderLinear, GhostBottleneck
 from adderops.layers.adder import AdderLayer
 
@@ -570,8 +571,9 @@ def test_added_norms_merge():
     model, x = convert(gated())[0], torch.randn(16, 3, 2, 2)
     torch.optim.swa_utils.update_bn([x], model)
     fused = adderops.fuse(model.eval())
-    assert repr(fused).count("FusedAdder") == 3
-    assert_close(fused(x), model(x), atol=1e-4, rtol=1e-4)
+    found, merged = calls(fused, x)
+    assert len(merged) == repr(fused).count("FusedAdder") == 3
+    assert_close(found, model(x), atol=1e-4, rtol=1e-4)
     assert_close(adderops.quantize(model, x)(x), model(x), atol=0.1, rtol=0.1)
 
 

@@ -212,6 +212,7 @@ NORMS = {"merged": nn.BatchNorm2d, "lone": functools.partial(nn.GroupNorm, 2)}
 
 @on_every_backend
 @pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
+@torch.no_grad()
 def test_fused_and_quantized(device, norm):
     model, x = network(True, norm).to(device), images().to(device)
     fused, expected = adderops.fuse(model), model(x).detach().cpu().double()
@@ -219,9 +220,8 @@ def test_fused_and_quantized(device, norm):
     assert relative_error(fused(x), expected) < 1e-4
     assert relative_error(fused[0](x), model[0](x).detach().cpu().double()) < 1e-5
     assert relative_error(quantized(x), expected) < 0.1
-    with torch.no_grad():
-        assert relative_error(fused.half()(x.half()), expected) < 0.02
-        assert relative_error(quantized.half()(x.half()), expected) < 0.1
+    assert relative_error(fused.half()(x.half()), expected) < 0.02
+    assert relative_error(quantized.half()(x.half()), expected) < 0.1
 
 
 def test_a_fused_layer_has_the_plain_ones_gradient():
