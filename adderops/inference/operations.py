@@ -123,6 +123,7 @@ def _norm(*ranks: int) -> Callable[..., Any]:
 def _adder(rule: rules.Rule) -> Callable[..., Any]:
     def layer(plan: Lowering, input: Any, module: Any) -> Any:
         require(getattr(module, "padding_mode", "zeros") == "zeros", "it does not pad with zeros")
+        require(len(module._modules) == 1, "it has a range for each call")
         return rule(plan, input, *_weights(module.fused0.arguments()))
 
     return layer

@@ -1,5 +1,6 @@
 """What `quantize` makes of adder layers."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ class QuantizedLayer(nn.Module):
     """Takes an adder layer's place, with its attributes and hooks. Its child `fused0` has the numbers."""
 
     fused0: "QuantizedAdder"
+    _turn = 0  # a state of 0.2.0 may bring a child for each of a forward pass's calls, which then take turns
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -32,10 +34,24 @@ class QuantizedLayer(nn.Module):
         self.has_bias = layer._parameters.get("bias") is not None
 
     def forward(self, input: Tensor) -> Tensor:
+        child: Any = self.fused0
+        if len(self._modules) > 1:
+            child, self._turn = self._modules[f"fused{self._turn}"], (self._turn + 1) % len(self._modules)
         if isinstance(input, fx.Proxy):  # one node, since what it does depends on its input's shape
             tracer: Any = input.tracer
-            return tracer.create_proxy("call_module", tracer.path_of_module(self.fused0), (input,), {})
-        return self.fused0(input)
+            return tracer.create_proxy("call_module", tracer.path_of_module(child), (input,), {})
+        return child(input)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        count = next(index for index in itertools.count(1) if f"{prefix}fused{index}.grid" not in state)
+        if f"{prefix}fused0.grid" in state and count != len(self._modules):
+            first, self._turn = self.fused0, 0
+            self._modules.clear()
+            self.fused0 = first
+            for index in range(1, count):
+                copies = first.weight_levels.clone(), first.grid.clone(), first.bias
+                self.add_module(f"fused{index}", QuantizedAdder(self, *copies, None))
+        super()._load_from_state_dict(state, prefix, *args)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias") and name not in self._parameters and name not in self._buffers:

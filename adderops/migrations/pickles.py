@@ -31,7 +31,7 @@ class _MergedAdder(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         children = list(state["_modules"].values())
         places = {index: each._parameters | each._buffers for index, each in enumerate(children)}
-        own, bias = states.widest("an adder layer", places), state["_parameters"]["bias"]
+        own, bias = places[0], state["_parameters"]["bias"]
         layer: Any = nn.Module()
         vars(layer).update(
             state, _parameters={"weight": own.get("weight"), "bias": bias}, _modules={}, centred=False
@@ -39,7 +39,8 @@ class _MergedAdder(nn.Module):
         raw_bias, is_alone = own["bias"].double() + own["mean"], isinstance(self, _LoneAdder)
         if "grid" in own:
             _become(self, QuantizedLayer(layer), state)
-            self.fused0 = QuantizedAdder(self, own["weight_levels"], own["grid"], raw_bias, None)
+            for index, place in places.items():
+                self.add_module(f"fused{index}", _quantized(self, place, None))
             if is_alone:
                 self.fused0.scale, self.fused0.shift = own["scale"], own["shift"]
             if "weight" in own:
@@ -58,7 +59,7 @@ class _MergedAdder(nn.Module):
         if is_alone:
             states.accept_released_states(self)
         else:  # pickle builds the module that merged this one next, which restores the norms from these
-            vars(self)["_places"] = places, own, children[0].dtype
+            vars(self)["_places"] = places, children[0].dtype
 
 
 class _Merge(NamedTuple):
@@ -89,7 +90,7 @@ def _unmerge(module: nn.Module, merge: _Merge) -> None:
     if isinstance(layer, nn.Conv2d):  # the place was a copy with the norm folded in
         layer._modules.pop(merge.place, None)
         return
-    (places, own, dtype), (keys, eps) = layer._places, merge.norm
+    (places, dtype), (keys, eps) = layer._places, merge.norm
     place = places[int(merge.place.removeprefix("fused"))]
     if "grid" not in place and dtype.itemsize > 2:
         return
@@ -104,10 +105,13 @@ def _unmerge(module: nn.Module, merge: _Merge) -> None:
         precision.protect(norm)
         if dtype.itemsize == 2:
             norm.to(dtype)
-        if "grid" in place and place is own and norm.affine:
-            layer.fused0 = QuantizedAdder(
-                layer, own["weight_levels"], own["grid"], own["bias"].double() + own["mean"], norm
-            )
+        if "grid" in place and norm.affine:
+            layer.add_module(merge.place, _quantized(layer, place, norm))
+
+
+def _quantized(layer: nn.Module, place: states.Place, norm: nn.Module | None) -> QuantizedAdder:
+    raw_bias = place["bias"].double() + place["mean"]
+    return QuantizedAdder(layer, place["weight_levels"], place["grid"], raw_bias, norm)
 
 
 def _become(module: nn.Module, other: nn.Module, state: dict[str, Any]) -> None:

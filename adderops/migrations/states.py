@@ -6,7 +6,6 @@ or its `weight_levels` and `grid`. The norm kept its own keys too, but lost thei
 """
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -94,54 +93,42 @@ def is_neutral(place: Place) -> bool:
     return not (place["mean"].any() or place["shift"].any() or (place["scale"] != 1).any())
 
 
-def widest(name: str, places: Mapping[int, Place]) -> Place:
-    """A quantized layer now has one range for all its calls."""
-    if "grid" not in places[0] or len(places) == 1:
-        return places[0]
-    warnings.warn(
-        f"{name} was quantized apart for each of its {len(places)} calls, and now takes the widest of those "
-        "ranges for all. Quantize the float model again to fit one range to all calls",
-        stacklevel=2,
-    )
-    return min((each for each in places.values() if "grid" in each), key=lambda each: each["grid"][0].item())
-
-
 def _unmerge(state: State, layer: str, places: Mapping[int, Place], modules: Mapping[str, nn.Module]) -> None:
     for index, place in places.items():
         for name in place:
             del state[f"{layer}fused{index}.{name}"]
     if "mean" not in places.get(0, {}):  # a copy of a convolution, with its norm folded in
         return
-    own = widest(layer.removesuffix("."), places)
-    # Also the buffer that `F.batch_norm` reads, whatever its name.
-    has_norm = any(_is_copy(each, own["mean"]) for key, each in state.items() if ".fused" not in f".{key}")
-    for place in places.values():
+    own = places[0]
+    for index, place in places.items():
         norm = None if is_neutral(place) else _norm_of(place, layer, state, modules)
+        if "grid" in place:
+            _as_quantized(state, f"{layer}fused{index}.", place)
         # A quantized layer's norm has its variance folded in, and a 16-bit one has lost its values.
-        if norm is not None and ("grid" in own or state[f"{norm}running_mean"].dtype.itemsize == 2):
+        if norm is not None and ("grid" in place or state[f"{norm}running_mean"].dtype.itemsize == 2):
             eps, is_affine = getattr(modules.get(norm), "eps", 1e-5), f"{norm}weight" in state
             values = norm_state(place["mean"], place["scale"], place["shift"], eps, is_affine)
             state |= {norm + key: value for key, value in values.items()}
-    if "grid" in own:
-        _as_quantized(state, layer, own, is_neutral(own) or not has_norm, modules.get(layer))
-        return
-    state[f"{layer}weight"] = own["weight"]
-    if f"{layer}bias" in state and state[f"{layer}bias"].dtype.itemsize == 2:
+    module = modules.get(layer)
+    kept = module._parameters if isinstance(module, QuantizedLayer) else {}
+    if "weight" in own and ("grid" not in own or "weight" in kept):
+        state[f"{layer}weight"] = own["weight"]
+    if "grid" in own and "bias" not in kept:
+        state.pop(f"{layer}bias", None)
+    elif "grid" not in own and f"{layer}bias" in state and state[f"{layer}bias"].dtype.itemsize == 2:
         state[f"{layer}bias"] = own["bias"] + own["mean"]
 
 
-def _as_quantized(
-    state: State, layer: str, place: Place, has_no_norm: bool, module: nn.Module | None
-) -> None:
-    names = "weight_levels", "grid", "bias", *(("scale", "shift") if has_no_norm else ())
-    state |= {f"{layer}fused0.{name}": place[name] for name in names} | {
-        f"{layer}fused0.offset": place["mean"]
-    }
-    kept = module._parameters if isinstance(module, QuantizedLayer) else {}
-    if "weight" in place and "weight" in kept:
-        state[f"{layer}weight"] = place["weight"]
-    if "bias" not in kept:
-        state.pop(f"{layer}bias", None)
+def _as_quantized(state: State, prefix: str, place: Place) -> None:
+    """Only a place without a norm keeps its scale and shift. `F.batch_norm` may read buffers of any name."""
+    has_norm = any(_is_copy(each, place["mean"]) for key, each in state.items() if ".fused" not in f".{key}")
+    names = (
+        "weight_levels",
+        "grid",
+        "bias",
+        *(("scale", "shift") if is_neutral(place) or not has_norm else ()),
+    )
+    state |= {prefix + name: place[name] for name in names} | {f"{prefix}offset": place["mean"]}
 
 
 def _norm_of(place: Place, layer: str, state: State, modules: Mapping[str, nn.Module]) -> str | None:

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import adderops
-from released import FORMS, INPUT, narrowed, network
+from released import FORMS, INPUT, called_twice, narrowed, network
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "0.2.0"
 
@@ -60,6 +60,19 @@ def test_an_old_pickle_takes_old_states_and_is_stored_again(form):
     fresh.load_state_dict(model.state_dict())
     for each in (model, fresh):
         assert_close(each(INPUT), expected, atol=1e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_a_quantized_layer_keeps_the_range_of_each_call():
+    stored, fresh, again = (
+        torch.load(FOLDER / "twice.pt", weights_only=False),
+        called_twice(1),
+        called_twice(2),
+    )
+    fresh.load_state_dict(stored["state"])
+    again.load_state_dict(fresh.state_dict())
+    for model in (fresh, again, stored["model"]) * 2:
+        assert_close(model(INPUT), stored["output"], atol=1e-3, rtol=0)
 
 
 def test_a_quantized_layer_keeps_its_numbers():

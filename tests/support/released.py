@@ -49,7 +49,20 @@ def narrowed(form, seed):
     return FORMS[form](model.eval()).bfloat16()
 
 
-def write_narrowed(folder):
+def called_twice(seed):
+    """0.2.0 fitted a range to each call. At 4 bits another range gives other results."""
+    torch.manual_seed(seed)
+    layer = adderops.AdderConv2d(3, 3, 3, padding=1)
+    model = nn.Sequential(layer, nn.BatchNorm2d(3), nn.ReLU(), layer, nn.BatchNorm2d(3))
+    torch.optim.swa_utils.update_bn([torch.randn(64, 3, 6, 6)], model)
+    return adderops.quantize(model.eval(), [INPUT], bits=4)
+
+
+def write_special_cases(folder):
+    model = called_twice(0)
+    torch.save(
+        {"state": model.state_dict(), "model": model, "output": model(INPUT).detach()}, folder / "twice.pt"
+    )
     for form in ("fused", "quantized"):
         model = narrowed(form, 0)
         stored = {"state": model.state_dict(), "model": model, "output": model(INPUT.bfloat16()).detach()}
@@ -72,4 +85,4 @@ def write(folder):
 
 if __name__ == "__main__":
     write(Path(sys.argv[1]))
-    write_narrowed(Path(sys.argv[1]))
+    write_special_cases(Path(sys.argv[1]))

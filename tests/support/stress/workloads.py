@@ -43,9 +43,9 @@ _LAYERS = {
     "norm": lambda: (adderops.StableBatchNorm2d(32), MAPS),
     "ghost-training": lambda: (_bottleneck().train(), MAPS),
     "ghost-inference": lambda: (trained(GhostModule(32, 72), MAPS), MAPS),
-    "ghost-fused": lambda: (adderops.fuse(_bottleneck()), MAPS),
-    "fused": lambda: (adderops.fuse(_units()), MAPS),
-    "quantized": lambda: (adderops.quantize(_units(), [torch.randn(MAPS)]), MAPS),
+    "ghost-fused": lambda: (adderops.fuse(_bottleneck(), report=None), MAPS),
+    "fused": lambda: (adderops.fuse(_units(), report=None), MAPS),
+    "quantized": lambda: (adderops.quantize(_units(), [torch.randn(MAPS)], report=None), MAPS),
 }
 NAMES = tuple(_LAYERS)
 
