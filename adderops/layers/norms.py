@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from adderops.layers import fusible, stages
 from adderops.layers.adder import AdderLayer
-from adderops.ops.norm.adder_output import for_our_norm
+from adderops.ops.norm.adder_output import for_our_norm, plain
 from adderops.ops.norm.norms import as_maps
 
 
@@ -27,7 +27,7 @@ class _Stable(nn.Module):
         if isinstance(input, fx.Proxy):
             return self._record(input)
         if not self.training and self.running_mean is not None:
-            return super().forward(input)
+            return super().forward(plain(input))
         own = for_our_norm(input)
         self._check_input_dim(own)
         maps = own if own.dim() == 4 else as_maps(input)

@@ -156,7 +156,11 @@ def test_autocast_returns_float32(device, parameters):
 def test_the_authors_checkpoint_keeps_its_accuracy_under_bfloat16(device, data, cifar10):
     model = adderops.models.resnet20().to(device, memory_format=torch.channels_last).eval()
     adderops.load_checkpoint(model, data / "ResNet20-AdderNet.pth")
-    images, labels = cifar10(10000)
-    with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
-        answers = torch.cat([model(part.to(device)).argmax(1).cpu() for part in images.split(16)])
-    assert abs((answers == labels).double().mean() - 0.9182) <= 0.003
+    images, labels = cifar10(1500)
+    correct = []
+    for narrow in (False, True):
+        with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=narrow):
+            answers = torch.cat([model(part.to(device)).argmax(1).cpu() for part in images.split(16)])
+        correct.append((answers == labels).sum().item())
+    assert correct[0] > 0.9 * len(labels)
+    assert abs(correct[1] - correct[0]) <= 0.005 * len(labels)

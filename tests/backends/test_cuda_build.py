@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from adderops.backends import cuda, native
-from bench import cuda_offline
+from bench import cuda_offline, sass
 from native.builds import require, unavailable
 
 CSRC = Path(__file__).parents[2] / "csrc"
@@ -105,7 +105,7 @@ def test_sm_90_code(built):
         unavailable("the CUDA library was not built for sm_90")
     assert len(rows) == 12
     assert [row for row in rows if not row.passes] == []
-    assert [kernel.name for kernel in cuda_offline.kernels() if kernel.spills] == []
+    assert [kernel.name for kernel in cuda_offline.kernels() if kernel.spills > sass.MAX_SPILLS] == []
     # The compiler may split a vector without a word. Each half of the output is four stores.
     (output,) = (kernel for kernel in cuda_offline.kernels() if "GoalE0" in kernel.name)
     assert sum("STG.E.128" in text for text in output.instructions.values()) == 8

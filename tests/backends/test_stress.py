@@ -54,18 +54,18 @@ def test_native_formula_equals_the_plain_one(case, sign):
 
 
 class Faulty:
-    """A library in which some entry points leave the last element of each result as it was."""
+    """A library whose entry points leave the last element of each result as it was."""
 
     threads = starves = None
 
-    def __init__(self, library, entries):
-        self.library, self.entries = library, entries
+    def __init__(self, library):
+        self.library = library
 
-    def call(self, entry, params, tensors, runtime):
+    def call(self, entry, params, tensors, *rest):
         present = [each.data for each in tensors if each is not None and each.numel()]
         before = [each[(-1,) * each.dim()].clone() for each in present]
-        self.library.call(entry, params, tensors, runtime)
-        if self.entries in entry and not entry.endswith("pack"):
+        self.library.call(entry, params, tensors, *rest)
+        if not entry.endswith("pack"):
             for each, value in zip(present, before, strict=True):
                 each[(-1,) * each.dim()] = value
 
@@ -78,7 +78,7 @@ def test_one_unwritten_element_is_noticed(family):
     for trial in itertools.islice((each for each in trials if each.family == family), 6):
         try:
             with runs.poisoned_outputs():
-                trial.run(Faulty(runs.library(trial.instruction_set, False), "chain" * (family == "network")))
+                trial.run(Faulty(runs.library(trial.instruction_set, False)))
         except AssertionError:
             noticed += 1
     assert noticed >= 4

@@ -45,7 +45,7 @@ def ghost_facts(capability, layer):
 def gate_and_epilogue_facts(capability, dtype, activation):
     maps = torch.empty(2, 8, 5, 5, dtype=dtype, device="meta")
     with triton_offline.compiling(capability) as launched:
-        ghost.gate(maps, maps, activation, False, maps)
+        ghost.gate(maps, maps, {"silu": "sigmoid", "hardswish": "hardsigmoid"}[activation], False, maps)
         for groups in (1, 64):
             triton_offline.launch_adder(
                 "fused", batch=1, size=7, groups=groups, dtype=dtype, activation=activation

@@ -47,6 +47,8 @@ def call(
         return _group_norm(input, lambda input: func(input, *rest, **kwargs))
     if name == "batch_norm_gather_stats_with_counts":
         return _gather_statistics(func, offsets, *args)
+    if func is F.batch_norm and kwargs.get("training") is False:  # every call in eval mode
+        return func(*args, **kwargs)
     keywords = kwargs
     if "use_input_stats" in kwargs:
         keywords = {"training" if key == "use_input_stats" else key: value for key, value in kwargs.items()}

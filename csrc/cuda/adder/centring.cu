@@ -180,7 +180,7 @@ ADDEROPS_INLINE void copy_input(const Centring &p, int64_t block) {
 }
 
 // The sums come first, because their blocks may take longer.
-__global__ void __launch_bounds__(kThreads, 4) adder_centre(const Centring p, int64_t first_block) {
+__global__ void __launch_bounds__(kThreads, 3) adder_centre(const Centring p, int64_t first_block) {
   const int64_t block = first_block + blockIdx.x;
   if (block < p.summed.blocks())
     sum_gradient(p, block);

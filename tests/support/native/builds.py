@@ -32,7 +32,7 @@ SANITIZED = Toolchain("sanitized", "g++", "-O1 -g1 -fsanitize=address,undefined 
 AARCH64 = Toolchain(
     "aarch64",
     "aarch64-linux-gnu-g++",
-    "-O2",
+    "-O1",
     ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"),
     ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"),
 )
