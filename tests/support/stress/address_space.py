@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import ctypes
+import gc
 import mmap
 import resource
 from pathlib import Path
@@ -10,9 +11,11 @@ from pathlib import Path
 import torch
 
 from adderops.backends import cpu
-from stress.workloads import NAMES, Workload
+from stress.workloads import NAMES, Workload, workload
 
 M_MMAP_THRESHOLD, M_ARENA_MAX = -3, -8
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
 
 
 @contextlib.contextmanager
@@ -33,6 +36,13 @@ def starve(work):
     # libgomp ends the process if it cannot start a thread, and autograd imports modules at its first call.
     x = torch.ones(1 << 20, requires_grad=True)
     torch.autograd.grad(x.exp(), x, x)
+    # glibc ends it too if it cannot allocate a library's thread-local variables, at a thread's first call.
+    workload("norm")()
+    # What capturing a plan leaves behind, garbage and holes in the heap, would serve whole calls.
+    gc.collect()
+    with room_for(0):
+        while libc.malloc(1 << 18):
+            pass
     errors, found = [], None
     while found is None:
         try:
@@ -47,8 +57,8 @@ def starve(work):
 
 def main():
     # Or freed memory would stay on the heap, and serve every call.
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, mmap.PAGESIZE)
-    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+    libc.mallopt(M_MMAP_THRESHOLD, mmap.PAGESIZE)
+    libc.mallopt(M_ARENA_MAX, 1)
     cpu.library()
     print("family, failed calls, of which inside the kernels")
     for name in NAMES:
